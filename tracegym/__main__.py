@@ -1,0 +1,5 @@
+"""`python -m tracegym`."""
+
+from tracegym.app.cli import main
+
+main()

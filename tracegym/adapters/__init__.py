@@ -1,0 +1,34 @@
+"""Registers the built-in agent frameworks."""
+
+from tracegym.core.hooks import Lazy, Offers, hookimpl
+
+_FRAMEWORKS = {
+    "langchain_core": "langchain",
+    "langgraph": "langchain",
+    "autogen_agentchat": "autogen",
+    "strands": "strands",
+}
+
+
+@hookimpl
+def tracegym_adapters() -> Offers:
+    return {
+        "plain": Lazy("tracegym.adapters.plain:PlainAdapter", "A small tool loop with no framework."),
+        "langchain": Lazy(
+            "tracegym.adapters.langchain:LangChainAdapter", "LangChain agents, LangGraph graphs.", "langchain"
+        ),
+        "autogen": Lazy("tracegym.adapters.autogen:AutoGenAdapter", "AutoGen agents and teams.", "autogen"),
+        "strands": Lazy(
+            "tracegym.adapters.strands:StrandsAdapter", "Strands agents, graphs and swarms.", "strands"
+        ),
+    }
+
+
+@hookimpl
+def tracegym_framework_of(agent: object) -> str | None:
+    for ancestor in type(agent).__mro__:
+        if ancestor.__module__ == "tracegym.adapters.plain":
+            return "plain"
+        if name := _FRAMEWORKS.get(ancestor.__module__.partition(".")[0]):
+            return name
+    return None

@@ -1,0 +1,1 @@
+"""What users run: the public functions and the command line over them."""

@@ -1,0 +1,1 @@
+"""Nouns, Protocols, the plugin registry and the episode runner. Imports nothing else of tracegym."""

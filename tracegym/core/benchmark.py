@@ -1,0 +1,46 @@
+"""What a benchmark author subclasses."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tracegym.core.message import ToolCall
+from tracegym.core.task import Task
+
+#: Yields tool calls, is sent each call's output, and returns the final answer.
+ExpertScript = Generator[ToolCall, str, str]
+
+
+@dataclass
+class Environment:
+    """The state of one episode. Tools are plain typed functions, sync or async."""
+
+    tools: Sequence[Callable[..., Any]] = ()
+    state: Any = None
+    #: Called when the episode is over, however it ended.
+    close: Callable[[], None] | None = None
+
+
+class Benchmark(ABC):
+    """Tasks, an environment for each episode, and a verifier."""
+
+    system_prompt: str = "Use the tools to do the task, then reply with the answer."
+    #: The name of the sandbox plugin that `open` uses, if any. `--sandbox` replaces it.
+    sandbox: str | None = None
+
+    @abstractmethod
+    def tasks(self, split: str, seed: int) -> Iterable[Task]:
+        """The tasks of a split, the same for the same seed. May be endless."""
+
+    def open(self, task: Task) -> Environment:
+        """Fresh state for one episode."""
+        return Environment()
+
+    @abstractmethod
+    def verify(self, task: Task, environment: Environment, answer: str) -> bool | float:
+        """Whether the answer solves the task, or a number from 0 to 1."""
+
+    def expert(self, task: Task) -> ExpertScript:
+        """A scripted reference solver, for `--model expert`. Optional."""
+        raise NotImplementedError

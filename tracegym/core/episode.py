@@ -1,0 +1,136 @@
+"""A trajectory while it is being written, and where it is written to."""
+
+import os
+import threading
+import time
+import uuid
+from collections.abc import Mapping
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from tracegym.core.errors import describe, warn
+from tracegym.core.protocols import Recorder
+from tracegym.core.registry import registry
+from tracegym.core.step import Step
+from tracegym.core.task import Task
+from tracegym.core.trajectory import Origin, Score, Status, ToolResult, Trajectory
+
+#: A path (`.jsonl` for JSON Lines, any other for SQLite), `recorder-name:path`, or a recorder.
+StoreSpec = str | os.PathLike[str] | Recorder
+
+
+def open_recorder(store: StoreSpec) -> Recorder:
+    """The recorder for a store. Raises InputError when it cannot be opened."""
+    if not isinstance(store, str | os.PathLike):
+        return store
+    path = os.fspath(store)
+    name, colon, rest = path.partition(":")
+    if colon and name in registry().entries("recorder"):
+        path = rest
+    else:
+        name = "jsonl" if Path(path).suffix.lower() == ".jsonl" else "sqlite"
+    recorder: Recorder = registry().load("recorder", name)(path)
+    return recorder
+
+
+class Sink:
+    """Delivers events to one store and to every listening plugin. It warns, and never raises."""
+
+    def __init__(self, store: StoreSpec | None) -> None:
+        self._store = store
+        self._recorder: Recorder | None = None
+        self._lock = threading.Lock()
+        self._last_failure: str | None = None
+        if store is not None:
+            # Opened now, so that a relative path keeps its meaning if the program changes folder.
+            self._deliver(None, {})
+
+    def send(self, event: str, **arguments: Any) -> None:
+        if self._store is not None:
+            self._deliver(event, arguments)
+        registry().emit(event, **arguments)
+
+    def _deliver(self, event: str | None, arguments: dict[str, Any]) -> None:
+        assert self._store is not None
+        try:
+            with self._lock:
+                if self._recorder is None:
+                    self._recorder = open_recorder(self._store)
+            if event:
+                getattr(self._recorder, event)(*arguments.values())
+        except Exception as error:  # noqa: BLE001 - no fault of a recorder may reach the agent
+            if describe(error) != self._last_failure:
+                self._last_failure = describe(error)
+                warn(f"tracegym cannot record to {self._store}: {describe(error)}")
+
+
+class Episode:
+    """Collects one trajectory and reports each part as it happens. Safe to share between threads."""
+
+    def __init__(
+        self,
+        sink: Sink,
+        task: Task | str | None = None,
+        *,
+        origin: Origin = "recorded",
+        tags: Mapping[str, str] | None = None,
+    ) -> None:
+        self.id = uuid.uuid4().hex
+        self.sink = sink
+        self._lock = threading.RLock()
+        self._steps: list[Step] = []
+        self._results: list[ToolResult] = []
+        self._head = Trajectory(
+            id=self.id,
+            task=task if task is None or isinstance(task, Task) else Task(id=str(task)),
+            origin=origin,
+            tags=dict(tags or {}),
+            started_at=time.time(),
+        )
+        sink.send("episode_start", trajectory=self._head)
+
+    @property
+    def trajectory(self) -> Trajectory:
+        """All that has happened so far."""
+        with self._lock:
+            return self._head.model_copy(update={"steps": [*self._steps], "tool_results": [*self._results]})
+
+    @property
+    def finished(self) -> bool:
+        return self._head.status != "running"
+
+    def add_step(self, step: Step) -> None:
+        with self._lock:
+            self._steps.append(step)
+            self.sink.send("step", trajectory_id=self.id, index=len(self._steps) - 1, step=step)
+
+    def add_tool_result(self, result: ToolResult) -> None:
+        with self._lock:
+            self._results.append(result)
+            self.sink.send("tool_result", trajectory_id=self.id, index=len(self._results) - 1, result=result)
+
+    def score(self, outcome: float | Score, *, answer: str | None = None) -> None:
+        """Say how well the episode went: 1 is solved. Works after it has ended, too."""
+        score = outcome if isinstance(outcome, Score) else Score(outcome=outcome, answer=answer)
+        self._update(score=score)
+
+    def set_answer(self, answer: str | None) -> None:
+        self._update(answer=answer)
+
+    def finish(self, status: Status = "done", *, error: str | None = None) -> Trajectory:
+        """End the episode. Only the first call counts."""
+        with self._lock:
+            if not self.finished:
+                self._update(status=status, error=error, ended_at=time.time())
+            return self.trajectory
+
+    def _update(self, **fields: Any) -> None:
+        with self._lock:
+            self._head = self._head.model_copy(update=fields)
+            if self.finished:
+                self.sink.send("episode_end", trajectory=self.trajectory)
+
+
+#: The episode that recorded agents join, set by `tracegym.episode`.
+open_episode: ContextVar[Episode | None] = ContextVar("tracegym_episode", default=None)

@@ -1,0 +1,89 @@
+"""The pluggy hooks. A package implements them in a module named by its `tracegym` entry point."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from tracegym.core.step import Step
+    from tracegym.core.trajectory import ToolResult, Trajectory
+
+hookimpl = pluggy.HookimplMarker("tracegym")
+_hookspec = pluggy.HookspecMarker("tracegym")
+
+
+@dataclass(frozen=True)
+class Lazy:
+    """A plugin that is imported only when it is used."""
+
+    #: "module:attribute"
+    target: str
+    summary: str = ""
+    #: The extra of the plugin's package that installs what it imports.
+    extra: str | None = None
+
+
+#: Names, each with the plugin itself or a `Lazy`.
+Offers = Mapping[str, Any]
+
+
+class Hooks:
+    """The first hooks offer plugins by name; the last five are told of events."""
+
+    @_hookspec
+    def tracegym_adapters(self) -> Offers | None:
+        """Callables that make an `Adapter`."""
+
+    @_hookspec
+    def tracegym_recorders(self) -> Offers | None:
+        """Callables that make a `Recorder` from a path."""
+
+    @_hookspec
+    def tracegym_benchmarks(self) -> Offers | None:
+        """`Benchmark` subclasses. The spec `name:text` passes the text to the constructor."""
+
+    @_hookspec
+    def tracegym_models(self) -> Offers | None:
+        """Callables that make a `Model`. The spec `name:text` passes them the text."""
+
+    @_hookspec
+    def tracegym_rewards(self) -> Offers | None:
+        """`Reward` functions."""
+
+    @_hookspec
+    def tracegym_sandboxes(self) -> Offers | None:
+        """Callables that make a `Sandbox` from files."""
+
+    @_hookspec
+    def tracegym_formats(self) -> Offers | None:
+        """Trace file formats."""
+
+    @_hookspec
+    def tracegym_trainers(self) -> Offers | None:
+        """Training functions."""
+
+    @_hookspec(firstresult=True)
+    def tracegym_framework_of(self, agent: object) -> str | None:
+        """The name of the adapter for `agent`, found without importing any framework."""
+
+    @_hookspec
+    def tracegym_episode_start(self, trajectory: "Trajectory") -> None:
+        """An episode began."""
+
+    @_hookspec
+    def tracegym_step(self, trajectory_id: str, index: int, step: "Step") -> None:
+        """A model call finished."""
+
+    @_hookspec
+    def tracegym_tool_result(self, trajectory_id: str, index: int, result: "ToolResult") -> None:
+        """A tool call finished."""
+
+    @_hookspec
+    def tracegym_episode_end(self, trajectory: "Trajectory") -> None:
+        """An episode ended, or was scored after it ended."""
+
+    @_hookspec
+    def tracegym_train_step(self, trainer: str, step: int, metrics: Mapping[str, float]) -> None:
+        """A trainer updated the weights."""

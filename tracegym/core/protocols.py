@@ -1,0 +1,107 @@
+"""What each kind of plugin must do. A benchmark is a base class instead: see `benchmark`."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+from tracegym.core.benchmark import Benchmark, Environment
+from tracegym.core.message import ToolSchema
+from tracegym.core.noun import Noun
+from tracegym.core.step import Request, Step
+from tracegym.core.trajectory import ToolResult, Trajectory
+
+if TYPE_CHECKING:
+    from tracegym.core.episode import Sink
+
+
+class Model(Protocol):
+    """A backend. Its plugin is a callable that takes the text after the colon of a model spec."""
+
+    name: str
+
+    async def complete(self, request: Request) -> Step:
+        """Answer one request, from any thread's event loop.
+
+        Raises InputError for a request it cannot honour, LimitError when the prompt does not fit,
+        and InfraError when it cannot be reached.
+        """
+
+
+@runtime_checkable
+class BenchmarkModel(Protocol):
+    """A model plugin that is nothing without a benchmark, as the expert is."""
+
+    def for_benchmark(self, benchmark: Benchmark) -> Model: ...
+
+
+class Recorder(Protocol):
+    """Keeps an episode's events. Its plugin is a callable that takes a path.
+
+    Calls come from any thread, in order within one episode. `index` counts from 0.
+    """
+
+    def episode_start(self, trajectory: Trajectory) -> None: ...
+
+    def step(self, trajectory_id: str, index: int, step: Step) -> None: ...
+
+    def tool_result(self, trajectory_id: str, index: int, result: ToolResult) -> None: ...
+
+    def episode_end(self, trajectory: Trajectory) -> None:
+        """Given the whole trajectory. Called again if its score changes afterwards."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A benchmark's tool, bound to an episode. `call` checks its arguments and reports faults as text."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    call: Callable[[Mapping[str, Any]], Awaitable[str]]
+
+    @property
+    def schema(self) -> ToolSchema:
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": function}
+
+
+class Adapter(Protocol):
+    """One agent framework. Its plugin is a callable that takes nothing."""
+
+    def record(self, agent: Any, sink: "Sink") -> Any:
+        """Return an agent that behaves as `agent` does and reports each run to `sink`."""
+
+    def model(self, model: Model) -> Any:
+        """The framework's own model object, answered by `model`."""
+
+    def tools(self, tools: Sequence[Tool]) -> list[Any]:
+        """The framework's own tool objects."""
+
+    def agent(self, model: Any, tools: list[Any], system_prompt: str) -> Any:
+        """The framework's stock tool-calling agent, with no turn limit of its own."""
+
+    async def run(self, agent: Any, prompt: str) -> str:
+        """Run one of the framework's agents on a prompt and return its final text."""
+
+
+class Reward(Protocol):
+    """Scores a finished episode, whose `score.outcome` already holds the verifier's verdict."""
+
+    def __call__(self, trajectory: Trajectory, environment: Environment) -> float: ...
+
+
+class CommandResult(Noun):
+    stdout: str = ""
+    stderr: str = ""
+    exit_code: int = 0
+
+
+class Sandbox(Protocol):
+    """Runs a model's commands away from the host, for one episode.
+
+    Its plugin is a callable that takes the files to start with, as {relative path: bytes}.
+    """
+
+    def run(self, command: str) -> CommandResult: ...
+
+    def close(self) -> None: ...

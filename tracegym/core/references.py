@@ -1,0 +1,61 @@
+"""Imports the object that `module:attribute` or `file.py:attribute` names."""
+
+import hashlib
+import importlib
+import importlib.util
+import re
+import sys
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tracegym.core.errors import InputError, describe
+
+_REFERENCE = re.compile(r"(.+\.py|[^\W\d][\w.]*):[^\W\d][\w.]*")
+
+
+def is_reference(text: str) -> bool:
+    return _REFERENCE.fullmatch(text) is not None
+
+
+def load_reference(text: str) -> Any:
+    """The user's object. Its module is also looked for in the working folder, as `python -m` would."""
+    source, _, attribute = text.rpartition(":")
+    try:
+        module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    except Exception as error:  # importing runs the user's code
+        raise InputError(f"Cannot load {text}: {describe(error)}") from error
+    try:
+        return reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        raise InputError(f"Cannot load {text}: {source} has no attribute {attribute!r}.") from None
+
+
+def _import_module(name: str) -> ModuleType:
+    _search(Path.cwd())
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    path = path.expanduser().resolve()
+    name = "tracegym_file_" + hashlib.sha256(bytes(path)).hexdigest()[:12]
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"there is no file {path}.")
+    _search(path.parent)
+    # Dataclasses and pydantic look their module up while it is still running.
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _search(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

@@ -1,0 +1,162 @@
+"""Finds plugins through the `tracegym` entry-point group and loads them by name."""
+
+import difflib
+import importlib
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+import pluggy
+
+from tracegym.core.errors import InputError, describe, warn
+from tracegym.core.hooks import Hooks, Lazy
+from tracegym.core.references import is_reference, load_reference
+
+KINDS = {
+    "adapter": "tracegym_adapters",
+    "recorder": "tracegym_recorders",
+    "benchmark": "tracegym_benchmarks",
+    "model": "tracegym_models",
+    "reward": "tracegym_rewards",
+    "sandbox": "tracegym_sandboxes",
+    "format": "tracegym_formats",
+    "trainer": "tracegym_trainers",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One named plugin, perhaps not imported yet."""
+
+    kind: str
+    name: str
+    package: str
+    offer: Any
+
+    @property
+    def summary(self) -> str:
+        if isinstance(self.offer, Lazy):
+            return self.offer.summary
+        return (inspect.getdoc(self.offer) or "").partition("\n")[0]
+
+    def load(self) -> Any:
+        if not isinstance(self.offer, Lazy):
+            return self.offer
+        module, _, attribute = self.offer.target.partition(":")
+        try:
+            return getattr(importlib.import_module(module), attribute)
+        except Exception as error:  # importing runs the plugin's code
+            what, extra = f"The {self.kind} {self.name!r}", self.offer.extra
+            if isinstance(error, ImportError) and extra:
+                raise InputError(
+                    f"{what} needs the {extra!r} extra ({error}). Install {self.package} again with it: "
+                    f'in its checkout, pip install ".[{extra}]"'
+                ) from error
+            raise InputError(f"{what} of {self.package} failed to load: {describe(error)}") from error
+
+
+class Registry:
+    """All plugins. One that fails to import is listed in `broken`, and the rest go on."""
+
+    def __init__(self, points: Iterable[EntryPoint] = ()) -> None:
+        self._manager = pluggy.PluginManager("tracegym")
+        self._manager.add_hookspecs(Hooks)
+        self._entries: dict[str, dict[str, Entry]] = {kind: {} for kind in KINDS}
+        self.broken: dict[str, str] = {}
+        # pluggy's own loader stops at the first broken plugin and skips a repeated name in silence.
+        for point in points:
+            package = point.dist.name if point.dist else point.module
+            try:
+                self.register(point.load(), package)
+            except InputError:
+                raise
+            except Exception as error:  # noqa: BLE001 - the plugin's code
+                self.broken[f"{point.name} ({package})"] = describe(error)
+                warn(f"The plugin {point.name} of {package} failed to load: {describe(error)}")
+
+    def register(self, plugin: object, package: str) -> None:
+        """Add a module or object that implements hooks. Nothing is added if any of it is wrong."""
+        hooks = {
+            options.get("specname") or name: getattr(plugin, name)
+            for name in dir(plugin)
+            if (options := self._manager.parse_hookimpl_opts(plugin, name)) is not None
+        }
+        known = [name for name in vars(Hooks) if name.startswith("tracegym_")]
+        for name in sorted(hooks.keys() - set(known)):
+            raise InputError(f"{package} implements an unknown hook, {name}.{_suggest(name, known)}")
+        offered = [
+            Entry(kind, name, package, offer)
+            for kind, hook in KINDS.items()
+            if hook in hooks
+            for name, offer in (hooks[hook]() or {}).items()
+        ]
+        for entry in offered:
+            if rival := self._entries[entry.kind].get(entry.name):
+                raise InputError(
+                    f"Both {rival.package} and {package} offer a {entry.kind} named {entry.name!r}. "
+                    "Uninstall or rename one."
+                )
+        try:
+            self._manager.register(plugin, name=f"{package}:{id(plugin)}")
+        except pluggy.PluginValidationError as error:
+            self._manager.unregister(plugin)
+            raise InputError(f"{package} implements a hook wrongly: {error}") from error
+        for entry in offered:
+            self._entries[entry.kind][entry.name] = entry
+
+    def entries(self, kind: str) -> dict[str, Entry]:
+        return dict(sorted(self._entries[kind].items()))
+
+    def load(self, kind: str, name: str) -> Any:
+        """The plugin called `name`, or the object that `module:attribute` or `file.py:attribute` names."""
+        if entry := self._entries[kind].get(name):
+            return entry.load()
+        if is_reference(name):
+            return load_reference(name)
+        names = list(self.entries(kind))
+        broken = "".join(f" The plugin {who} failed to load: {why}." for who, why in self.broken.items())
+        raise InputError(
+            f"There is no {kind} named {name!r}.{_suggest(name, names)} Choose from {', '.join(names)}, "
+            f"or give module:attribute or file.py:attribute.{broken}"
+        )
+
+    def create(self, kind: str, spec: str) -> Any:
+        """Call a plugin: `name:text` passes it the text. An object that is already made is returned."""
+        name, colon, text = spec.partition(":")
+        named = bool(colon) and name in self._entries[kind]
+        made, arguments = self.load(kind, name if named else spec), [text] if named else []
+        if not callable(made):
+            return made
+        try:
+            inspect.signature(made).bind(*arguments)
+        except TypeError as error:
+            remedy = f"Write {name} alone." if named else f"Write {spec}:VALUE."
+            raise InputError(f"The {kind} {spec!r} cannot be made: {error}. {remedy}") from error
+        return made(*arguments)
+
+    def framework_of(self, agent: object) -> str | None:
+        name: str | None = self._manager.hook.tracegym_framework_of(agent=agent)
+        return name
+
+    def emit(self, event: str, **arguments: Any) -> None:
+        """Tell each listener of an event. One that raises is reported, and stops nothing."""
+        for listener in getattr(self._manager.hook, f"tracegym_{event}").get_hookimpls():
+            try:
+                listener.function(*(arguments[name] for name in listener.argnames))
+            except Exception as error:  # noqa: BLE001 - the plugin's code
+                package = listener.plugin_name.rpartition(":")[0]
+                warn(f"The {event} hook of {package} failed: {describe(error)}")
+
+
+def _suggest(word: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(word, known, n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+@cache
+def registry() -> Registry:
+    """The registry of this process, loaded on first use."""
+    return Registry(entry_points(group="tracegym"))

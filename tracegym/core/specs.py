@@ -1,0 +1,53 @@
+"""Turns the names and specs that users type into objects."""
+
+import os
+from pathlib import Path
+
+from tracegym.core.benchmark import Benchmark
+from tracegym.core.errors import InputError
+from tracegym.core.protocols import Adapter, BenchmarkModel, Model
+from tracegym.core.registry import registry
+
+ModelSpec = str | os.PathLike[str] | Model
+
+
+def full_model_spec(spec: str | os.PathLike[str]) -> str:
+    """The spec with its backend: a bare id or folder means `hf:`."""
+    text = os.fspath(spec)
+    if not text.strip():
+        raise InputError("The model is empty. Give a Hugging Face id, a folder, or backend:name.")
+    backend, colon, _ = text.partition(":")
+    if isinstance(spec, str) and backend in registry().entries("model"):
+        return text
+    return text if colon and not Path(text).is_dir() else f"hf:{text}"
+
+
+def open_model(spec: ModelSpec, benchmark: Benchmark | None = None) -> Model:
+    model = registry().create("model", full_model_spec(spec)) if isinstance(spec, str | os.PathLike) else spec
+    if isinstance(model, BenchmarkModel):
+        if benchmark is None:
+            raise InputError(f"The model {spec} needs a benchmark. Use it with `collect` or `eval`.")
+        return model.for_benchmark(benchmark)
+    if not callable(getattr(model, "complete", None)):
+        raise InputError(f"{spec} is not a model: it has no `complete` method.")
+    return model
+
+
+def open_benchmark(spec: str | Benchmark | type[Benchmark], sandbox: str | None = None) -> Benchmark:
+    try:
+        made = registry().create("benchmark", spec) if isinstance(spec, str) else spec
+        benchmark = made() if isinstance(made, type) else made
+    except TypeError as error:
+        raise InputError(f"The benchmark {spec} cannot be made: {error}.") from error
+    if not isinstance(benchmark, Benchmark):
+        raise InputError(f"{spec} is not a benchmark. Subclass tracegym.Benchmark.")
+    if sandbox is not None:
+        benchmark.sandbox = sandbox
+    if benchmark.sandbox is not None:
+        registry().load("sandbox", benchmark.sandbox)
+    return benchmark
+
+
+def open_adapter(framework: str) -> Adapter:
+    adapter: Adapter = registry().create("adapter", framework)
+    return adapter

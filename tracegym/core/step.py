@@ -1,0 +1,73 @@
+"""One model call: what the model was given and what it produced."""
+
+from typing import Any, Self
+
+from pydantic import Field
+
+from tracegym.core.message import Message, ToolSchema
+from tracegym.core.noun import Noun
+from tracegym.core.task import Task
+
+
+class Sampling(Noun):
+    """Sampling settings. None leaves the choice to the backend."""
+
+    temperature: float | None = Field(default=None, ge=0)
+    top_p: float | None = None
+    top_k: int | None = None
+    max_tokens: int | None = None
+    stop: list[str] = []
+    seed: int | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+
+
+class Usage(Noun):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Tokens(Noun):
+    """The ids that a backend really saw and sampled, and the samples' log-probabilities."""
+
+    prompt: list[int]
+    completion: list[int]
+    logprobs: list[float] = []
+    #: A fingerprint of the vocabulary and chat template, so that ids never train another model.
+    vocabulary: str = ""
+
+
+class _Input(Noun):
+    agent: str = ""
+    messages: list[Message]
+    tools: list[ToolSchema] = []
+    tool_choice: str | dict[str, Any] | None = None
+    response_format: dict[str, Any] | None = None
+    sampling: Sampling = Sampling()
+
+
+class Request(_Input):
+    """What a model is asked. `task` is set inside a benchmark episode, for scripted models."""
+
+    task: Task | None = None
+
+
+class Step(_Input):
+    """A request and its reply."""
+
+    model: str = ""
+    output: Message
+    finish_reason: str | None = None
+    usage: Usage | None = None
+    #: Seconds since the epoch.
+    started_at: float | None = None
+    seconds: float | None = None
+    tokens: Tokens | None = None
+    policy_version: int | None = None
+
+    @classmethod
+    def answering(cls, request: Request, output: Message, **fields: Any) -> Self:
+        """The step in which `output` answers `request`."""
+        given = {name: getattr(request, name) for name in _Input.model_fields}
+        usual = {"finish_reason": "tool_calls" if output.tool_calls else "stop"}
+        return cls(output=output, **{**given, **usual, **fields})

@@ -1,0 +1,61 @@
+"""One run of an agent: its steps, tool results, outcome and score."""
+
+from typing import Literal
+
+from pydantic import FiniteFloat
+
+from tracegym.core.noun import Noun
+from tracegym.core.step import Step
+from tracegym.core.task import Task
+
+Status = Literal["running", "done", "paused", "truncated", "agent_error", "infra_error", "interrupted"]
+Origin = Literal["recorded", "imported", "expert", "synthetic"]
+
+
+class ToolResult(Noun):
+    """What one tool call gave back. `call_id` matches a `ToolCall.id` where the framework tells it."""
+
+    call_id: str = ""
+    name: str
+    arguments: str = "{}"
+    content: str
+    is_error: bool = False
+    agent: str = ""
+    seconds: float | None = None
+
+
+class Score(Noun):
+    """The verifier's (or a person's) outcome, and each named reward component."""
+
+    outcome: FiniteFloat
+    #: The right answer, where a label gives one.
+    answer: str | None = None
+    components: dict[str, FiniteFloat] = {}
+    #: Why each component that could not be computed is missing.
+    absent: dict[str, str] = {}
+
+    @property
+    def solved(self) -> bool:
+        return self.outcome >= 1
+
+
+class Trajectory(Noun):
+    id: str
+    task: Task | None = None
+    status: Status = "running"
+    origin: Origin = "recorded"
+    steps: list[Step] = []
+    tool_results: list[ToolResult] = []
+    answer: str | None = None
+    #: The cause, when the status is not `done`.
+    error: str | None = None
+    #: None means not scored, which is not a score of zero.
+    score: Score | None = None
+    tags: dict[str, str] = {}
+    #: Seconds since the epoch.
+    started_at: float | None = None
+    ended_at: float | None = None
+
+    @property
+    def solved(self) -> bool:
+        return self.score is not None and self.score.solved

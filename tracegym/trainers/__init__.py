@@ -1,0 +1,13 @@
+"""Registers the built-in trainers."""
+
+from tracegym.core.hooks import Lazy, Offers, hookimpl
+
+
+@hookimpl
+def tracegym_trainers() -> Offers:
+    return {
+        "sft": Lazy("tracegym.trainers.sft:train", "Imitate stored trajectories.", "train"),
+        "grpo": Lazy(
+            "tracegym.trainers.grpo:train", "Learn from rewards, with the agent in the loop.", "train"
+        ),
+    }

@@ -1,0 +1,99 @@
+"""Builds a tool-capable template out of the turn markers of one that is not."""
+
+import json
+import re
+from collections.abc import Callable
+from importlib.resources import files
+from os.path import commonprefix
+
+from tracegym.core.chat.vocabulary import Vocabulary
+from tracegym.core.errors import InputError, warn
+
+#: The first line of every fallback template, by which a reloaded checkpoint is known.
+HEADER = "{#- tracegym fallback template -#}\n"
+
+#: Renders messages, with or without the generation prompt; None when the template refuses them.
+Render = Callable[[list[dict[str, str]], bool], str | None]
+
+_SYSTEM, _ASK, _REPLY, _AGAIN = "PROBEsystem", "PROBEask", "PROBEreply", "PROBEagain"
+
+
+def fallback_template(render: Render | None, vocabulary: Vocabulary, bos: str, eos: str) -> str:
+    """`render` is the model's own template, if it has one."""
+    markers = _own_markers(render, vocabulary, eos) if render else None
+    if render and not markers:
+        warn("The turn markers of this model's chat template could not be read, so plain ones are used.")
+    markers = markers or _plain_markers(bos, eos)
+    lines = [
+        f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} -%}}\n" for name, text in markers.items()
+    ]
+    return HEADER + "".join(lines) + files(__package__).joinpath("fallback.jinja").read_text("utf-8")
+
+
+def _plain_markers(bos: str, eos: str) -> dict[str, str]:
+    if not eos:
+        raise InputError("The tokenizer has no token to end a turn with. Set its eos_token.")
+    start = "" if bos == eos else bos
+    markers = {"start": start, "start_without_system": start}
+    for role in ("system", "user", "assistant", "tool"):
+        markers[f"{role}_open"] = f"{role.title()}:\n"
+        markers[f"{role}_close"] = f"{eos}\n" if role == "assistant" else "\n"
+    return markers
+
+
+def _own_markers(render: Render, vocabulary: Vocabulary, eos: str) -> dict[str, str] | None:
+    """Render a known conversation, and read what the template put between the messages."""
+    chat = [
+        {"role": "user", "content": _ASK},
+        {"role": "assistant", "content": _REPLY},
+        {"role": "user", "content": _AGAIN},
+    ]
+    pieces = re.split(f"{_ASK}|{_REPLY}|{_AGAIN}", render(chat, True) or "")
+    if len(pieces) != 4:
+        return None
+    head, to_assistant, to_user, _ = pieces
+    assistant_close, user_open = _split(to_user, vocabulary)
+    user_close, assistant_open = _split(to_assistant, vocabulary)
+    if not assistant_close:
+        if not eos:
+            return None
+        assistant_close = eos
+    if not head.endswith(user_open):
+        return None
+    start = head.removesuffix(user_open)
+    markers = {
+        "start": start,
+        "start_without_system": start,
+        "system_open": user_open,
+        "system_close": user_close,
+        "user_open": user_open,
+        "user_close": user_close,
+        "assistant_open": assistant_open,
+        "assistant_close": assistant_close,
+        "tool_open": f"{user_open}<tool_response>",
+        "tool_close": f"</tool_response>{user_close}",
+    }
+    # Where a role is a word and not a token, a tool can have a turn of its own, which is shorter.
+    if "user" in vocabulary.control.sub("", user_open):
+        markers |= {"tool_open": user_open.replace("user", "tool"), "tool_close": user_close}
+    pieces = re.split(
+        f"{_SYSTEM}|{_ASK}", render([{"role": "system", "content": _SYSTEM}, chat[0]], True) or ""
+    )
+    if len(pieces) == 3 and pieces[1].endswith(user_open):
+        opening = re.escape(commonprefix([user_open, assistant_open]))
+        found = [*re.finditer(opening, pieces[0])] if opening else []
+        cut = found[-1].start() if found else 0
+        markers |= {
+            "start": pieces[0][:cut],
+            "system_open": pieces[0][cut:],
+            "system_close": pieces[1].removesuffix(user_open),
+        }
+    return markers
+
+
+def _split(between: str, vocabulary: Vocabulary) -> tuple[str, str]:
+    """The end of one turn (a control token, with the space around it) and the start of the next."""
+    close = re.match(rf"\s*(?:{vocabulary.control.pattern})\s*", between)
+    if close is None or close.end() == len(between):
+        return "", between
+    return between[: close.end()], between[close.end() :]

@@ -1,0 +1,161 @@
+"""Nouns as both formats keep them: a step holds only what an earlier step of its trajectory did not."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import compress, count
+from operator import is_not
+from typing import Any
+
+from tracegym.core.message import Message
+from tracegym.core.noun import Noun
+from tracegym.core.step import Step
+from tracegym.core.trajectory import Trajectory
+from tracegym.recorders import exact
+from tracegym.recorders.delta import Run, runs
+
+Packed = dict[str, Any]
+#: Given a value that other trajectories may hold too, returns it or an `exact.Shared` that stands for it.
+Share = Callable[[Any], Any]
+
+_SHAREABLE = {"content", "reasoning", "arguments", "attachments", "prompt", "input", "answer"}
+_FREE_FORM = {"attachments", "input", "tool_choice"}
+_CONVERSATIONS = 32
+_TOKEN_ANCHOR = 16
+# New ids are cut into pieces, so that first prompts which begin alike share their first pieces.
+_TOKEN_PIECE = 128
+
+
+def inline(value: Any) -> Any:
+    """The `Share` that shares nothing."""
+    return value
+
+
+def pack(noun: Noun, share: Share, without: tuple[str, ...] = ()) -> Packed:
+    packed = {name: value for name, value in exact.fields(noun).items() if name not in without}
+    for name, value in packed.items():
+        if name in _FREE_FORM:
+            value = exact.plain(value, f"{type(noun).__name__}.{name}")
+        elif isinstance(value, Noun):
+            value = pack(value, share)
+        elif name == "tool_calls":
+            value = [pack(call, share) for call in value]
+        packed[name] = share(value) if name in _SHAREABLE else value
+    return packed
+
+
+def pack_head(trajectory: Trajectory, share: Share) -> Packed:
+    """All but the steps and tool results."""
+    lists = ("steps", "tool_results")
+    # `model_copy` checks nothing, and what could not be read back must not be written.
+    checked = Trajectory(**{name: value for name, value in trajectory if name not in lists})
+    return pack(checked, share)
+
+
+def _key(message: Message) -> tuple[Any, ...]:
+    """Equal only for messages that are stored alike, and much quicker to compare than they are."""
+    calls, attachments = message.tool_calls, message.attachments
+    return (
+        message.content,
+        message.role,
+        message.reasoning,
+        message.tool_call_id,
+        message.name,
+        [(call.id, call.name, call.arguments) for call in calls] if calls else None,
+        _ordered(exact.plain(attachments, "Message.attachments")) if attachments else None,
+    )
+
+
+def _ordered(value: Any) -> Any:
+    """`==` alone would ignore the order of keys, and take 1, 1.0 and True for one value."""
+    if isinstance(value, dict):
+        return tuple((key, _ordered(each)) for key, each in value.items())
+    if isinstance(value, list):
+        return [_ordered(each) for each in value]
+    return (type(value), value if isinstance(value, str) else repr(value))
+
+
+@dataclass
+class _Base:
+    """A step that later ones may copy from: its input followed by its output."""
+
+    index: int
+    messages: list[Message]
+    keys: list[tuple[Any, ...]]
+    ids: list[int]
+
+
+class StepPacker:
+    """Packs the steps of one trajectory. Discard it if a packed step could not be written."""
+
+    def __init__(self) -> None:
+        # The last step of each conversation, newest first: a team keeps one for each member.
+        self._bases: list[_Base] = []
+        self._first_with: dict[str, int] = {}
+
+    def pack(self, index: int, step: Step, share: Share) -> Packed:
+        packed = pack(step, share, without=("messages", "tools", "response_format", "tokens"))
+        keys = self._keys(step.messages)
+        base, found = self._closest(index, keys)
+        if base:
+            packed["base"] = base.index
+        pieces: list[Any] = []
+        packed["messages"] = pieces
+        for copied, start, stop in found:
+            pieces += [[start, stop]] if copied else [pack(each, share) for each in step.messages[start:stop]]
+        for name in ("tools", "response_format"):
+            if (value := getattr(step, name)) not in (None, []):
+                packed[name] = self._once(index, name, value, share)
+        ids: list[int] = []
+        if tokens := step.tokens:
+            prompt = _pack_ids(base.ids if base else [], tokens.prompt, share)
+            packed["tokens"] = exact.fields(tokens) | {"prompt": prompt}
+            ids = tokens.prompt + tokens.completion
+        if base and 2 * _copied(found) > len(base.keys):
+            self._bases = [other for other in self._bases if other is not base]
+        self._bases.insert(0, _Base(index, [*step.messages, step.output], [*keys, _key(step.output)], ids))
+        del self._bases[_CONVERSATIONS:]
+        return packed
+
+    def _keys(self, messages: list[Message]) -> list[tuple[Any, ...]]:
+        if not self._bases:
+            return [_key(message) for message in messages]
+        last = self._bases[0]
+        differing = compress(count(), map(is_not, last.messages, messages))
+        same = next(differing, min(len(last.messages), len(messages)))
+        return last.keys[:same] + [_key(message) for message in messages[same:]]
+
+    def _closest(self, index: int, keys: list[tuple[Any, ...]]) -> tuple[_Base | None, list[Run]]:
+        best, found = None, runs([], keys, 1)
+        for base in self._bases:
+            if base.index < index:
+                attempt = runs(base.keys, keys, 1)
+                if best is None or _copied(attempt) > _copied(found):
+                    best, found = base, attempt
+                if _copied(found) >= max(len(keys) - 2, 2):
+                    break
+        return best, found
+
+    def _once(self, index: int, name: str, value: Any, share: Share) -> Any:
+        """The value, or the index of an earlier step that has it."""
+        try:
+            text = exact.dumps(value)
+        except (TypeError, ValueError, RecursionError):
+            value = exact.plain(value, f"Step.{name}")
+            text = exact.dumps(value)
+        first = self._first_with.setdefault(text, index)
+        return first if first < index else share(value)
+
+
+def _copied(found: list[Run]) -> int:
+    return sum(run.stop - run.start for run in found if run.copied)
+
+
+def _pack_ids(old: list[int], new: list[int], share: Share) -> list[Any]:
+    pieces: list[Any] = []
+    for copied, start, stop in runs(old, new, _TOKEN_ANCHOR):
+        if copied:
+            pieces.append([start, stop])
+        else:
+            cuts = range(start, stop, _TOKEN_PIECE)
+            pieces += [{"ids": share(new[at : min(at + _TOKEN_PIECE, stop)])} for at in cuts]
+    return pieces

@@ -11,11 +11,12 @@ class Run(NamedTuple):
     stop: int
 
 
-def runs(old: list[Any], new: list[Any], anchor: int) -> list[Run]:
+def runs(old: list[Any], new: list[Any], anchor: int, *, thorough: bool = False) -> list[Run]:
     """Runs that make `new` when joined. A copied run has at least `anchor` items.
 
     One greedy pass, not a shortest diff: appending costs one comparison of the lists, and a history that
-    was trimmed or edited in the middle is picked up again after the change.
+    was trimmed or edited in the middle is picked up again after the change. Unless `thorough`, that may be
+    some items late after a long change.
     """
     found: list[Run] = []
     at = unmatched = cursor = 0
@@ -23,7 +24,7 @@ def runs(old: list[Any], new: list[Any], anchor: int) -> list[Run]:
         start = _find(old, new[at : at + anchor], cursor)
         if start is None:
             # Growing strides, so that two unrelated lists cost few searches.
-            at += max(anchor, (at - unmatched) // 2)
+            at += 1 if thorough else max(anchor, (at - unmatched) // 2)
             continue
         if unmatched < at:
             found.append(Run(False, unmatched, at))

@@ -1,0 +1,128 @@
+"""A trajectory as text for a terminal: each message once, under the name of whoever sent it."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from tracegym.app.cli.output import printable
+from tracegym.core.message import Message
+from tracegym.core.step import Step
+from tracegym.core.trajectory import ToolResult, Trajectory
+from tracegym.recorders.delta import runs
+
+_MARGIN = 11
+
+
+def transcript(trajectory: Trajectory) -> str:
+    """Only what is new in each step, then how the run ended. Escape codes are spelt out."""
+    return printable("\n".join([*_head(trajectory), *_Conversation(trajectory).lines(), *_end(trajectory)]))
+
+
+def _entry(label: str, text: str) -> str:
+    """Later lines are indented, so that no text can pass for an entry of its own."""
+    lines = text.replace("\r\n", "\n").rstrip("\n").split("\n")
+    return (
+        f"{label:<{_MARGIN}}" + ("\n" + " " * _MARGIN).join(lines) if text else f"{label:<{_MARGIN}}(empty)"
+    )
+
+
+def _head(trajectory: Trajectory) -> Iterator[str]:
+    yield _entry("trajectory", trajectory.id)
+    if task := trajectory.task:
+        yield _entry("task", task.id if trajectory.steps or not task.text else f"{task.id}\n{task.text}")
+    if trajectory.tags:
+        yield _entry("tags", ", ".join(f"{name}={value}" for name, value in trajectory.tags.items()))
+
+
+def _end(trajectory: Trajectory) -> Iterator[str]:
+    last = trajectory.steps[-1].output.content if trajectory.steps else None
+    if trajectory.answer not in (None, last):
+        yield _entry("answer", trajectory.answer or "")
+    yield _entry("status", trajectory.status + (f": {trajectory.error}" if trajectory.error else ""))
+    if (score := trajectory.score) is None:
+        yield _entry("score", "not scored")
+        return
+    parts = [f"{name} {value:g}" for name, value in score.components.items()]
+    parts += [f"{name} absent: {reason}" for name, reason in score.absent.items()]
+    yield _entry("score", f"{score.outcome:g}" + (f" ({', '.join(parts)})" if parts else ""))
+    if score.answer is not None:
+        yield _entry("expected", score.answer)
+
+
+def _gist(message: Message) -> tuple[Any, ...]:
+    """What survives a framework's echo of a message: it drops reasoning and writes arguments anew."""
+    calls = [(call.name, _parsed(call.arguments)) for call in message.tool_calls]
+    return (message.role, (message.content or "").strip(), message.tool_call_id, calls, message.attachments)
+
+
+def _parsed(arguments: str) -> Any:
+    try:
+        return json.loads(arguments or "{}")
+    except (ValueError, RecursionError):
+        return {}  # as frameworks that cannot parse them echo them
+
+
+class _Conversation:
+    def __init__(self, trajectory: Trajectory) -> None:
+        self._steps = trajectory.steps
+        self._unshown = list(trajectory.tool_results)
+        self._histories: dict[str, list[tuple[Any, ...]]] = {}
+        self._tools: dict[str, list[str]] = {}
+        # By object: steps share their messages, and a long run would otherwise parse each of them many times.
+        self._gists: dict[int, tuple[Any, ...]] = {}
+
+    def lines(self) -> Iterator[str]:
+        several = len({step.agent for step in self._steps}) > 1
+        for index, step in enumerate(self._steps):
+            if several and (index == 0 or step.agent != self._steps[index - 1].agent):
+                yield _entry("agent", step.agent or "(no name)")
+            yield from self._step(step)
+        # No later step saw these: the run ended first, or the framework passed them on in other words.
+        for result in self._unshown:
+            yield _entry("tool error" if result.is_error else "tool", f"{result.name}: {result.content}")
+
+    def _step(self, step: Step) -> Iterator[str]:
+        names = [_tool_name(tool) for tool in step.tools]
+        if names != self._tools.get(step.agent, []):
+            yield _entry("tools", ", ".join(names) or "(none)")
+        self._tools[step.agent] = names
+        for message in step.messages:
+            if id(message) not in self._gists:
+                self._gists[id(message)] = _gist(message)
+        old, new = self._histories.get(step.agent, []), [self._gists[id(each)] for each in step.messages]
+        found = runs(old, new, 1, thorough=True)
+        if dropped := len(old) - sum(stop - start for copied, start, stop in found if copied):
+            yield _entry("history", f"rewritten: {dropped} of {len(old)} earlier messages dropped or changed")
+        for copied, start, stop in found:
+            for message in [] if copied else step.messages[start:stop]:
+                yield from self._message(message)
+        yield from self._message(step.output)
+        if step.finish_reason == "length":
+            yield _entry("", "(cut off at the token limit)")
+        self._histories[step.agent] = [*new, _gist(step.output)]
+
+    def _message(self, message: Message) -> Iterator[str]:
+        if message.reasoning:
+            yield _entry("reasoning", message.reasoning)
+        result = self._take_result(message) if message.role == "tool" else None
+        text = [message.content] if message.content else []
+        text += [f"[{part.get('type', 'attachment')}]" for part in message.attachments]
+        if text or not message.tool_calls:
+            yield _entry("tool error" if result and result.is_error else message.role, "\n".join(text))
+        for call in message.tool_calls:
+            yield _entry("call", f"{call.name} {call.arguments}")
+
+    def _take_result(self, message: Message) -> ToolResult | None:
+        for index, result in enumerate(self._unshown):
+            if (
+                result.call_id == message.tool_call_id
+                if result.call_id
+                else result.content == message.content
+            ):
+                return self._unshown.pop(index)
+        return None
+
+
+def _tool_name(tool: dict[str, Any]) -> str:
+    function = tool.get("function")
+    return str((function if isinstance(function, dict) else tool).get("name") or tool.get("type"))

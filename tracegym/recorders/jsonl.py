@@ -1,0 +1,124 @@
+"""The JSONL recorder: appends one line for each event, as it happens."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from io import FileIO
+from typing import Any
+
+from tracegym.core.errors import InputError
+from tracegym.core.step import Step
+from tracegym.core.trajectory import ToolResult, Trajectory
+from tracegym.recorders import exact, locks
+from tracegym.recorders.events import VERSION, encoding_of, read_events
+from tracegym.recorders.forks import ForkSafe
+from tracegym.recorders.opening import locate
+from tracegym.recorders.packing import Packed, StepPacker, inline, pack, pack_head
+
+# An episode that is scored after this many others have begun has its steps written a second time.
+_REMEMBERED = 4096
+
+
+@dataclass
+class _Written:
+    """What the file holds of one trajectory."""
+
+    steps: set[int] = field(default_factory=set)
+    results: set[int] = field(default_factory=set)
+    packer: StepPacker | None = None
+
+
+class JsonlRecorder(ForkSafe):
+    """Any number of threads and processes may append to one file. It is open only during a write."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__()
+        self.path = locate(path, create=True)
+        self._written: dict[str, _Written] = {}
+        self._inode, self._size = -1, 0
+        with self._appending():
+            pass
+
+    def episode_start(self, trajectory: Trajectory) -> None:
+        with self._appending() as file:
+            _append(file, "start", trajectory.id, pack_head(trajectory, inline))
+
+    def step(self, trajectory_id: str, index: int, step: Step) -> None:
+        with self._appending() as file:
+            self._step(file, trajectory_id, index, step)
+
+    def tool_result(self, trajectory_id: str, index: int, result: ToolResult) -> None:
+        with self._appending() as file:
+            self._result(file, trajectory_id, index, result)
+
+    def episode_end(self, trajectory: Trajectory) -> None:
+        """Also writes whatever could not be written when it happened."""
+        with self._appending() as file:
+            written = self._of(trajectory.id)
+            for index, step in enumerate(trajectory.steps):
+                if index not in written.steps:
+                    self._step(file, trajectory.id, index, step)
+            for index, result in enumerate(trajectory.tool_results):
+                if index not in written.results:
+                    self._result(file, trajectory.id, index, result)
+            written.packer = None
+            counts = [len(trajectory.steps), len(trajectory.tool_results)]
+            _append(file, "end", trajectory.id, pack_head(trajectory, inline), counts=counts)
+
+    def _step(self, file: FileIO, id: str, index: int, step: Step) -> None:
+        written = self._of(id)
+        # Taken out until the line is whole, so that no later step copies from one that was not written.
+        packer, written.packer = written.packer or StepPacker(), None
+        _append(file, "step", id, packer.pack(index, step, inline), index=index)
+        written.packer = packer
+        written.steps.add(index)
+
+    def _result(self, file: FileIO, id: str, index: int, result: ToolResult) -> None:
+        _append(file, "tool_result", id, pack(result, inline), index=index)
+        self._of(id).results.add(index)
+
+    def _of(self, id: str) -> _Written:
+        self._written[id] = written = self._written.pop(id, None) or _Written()
+        if len(self._written) > _REMEMBERED:
+            del self._written[next(iter(self._written))]
+        return written
+
+    @contextmanager
+    def _appending(self) -> Iterator[FileIO]:
+        with self.lock, self._open() as file:
+            locks.lock(file.fileno())
+            try:
+                now = os.fstat(file.fileno())
+                if now.st_ino != self._inode or now.st_size < self._size:  # new to us, as after log rotation
+                    self._check(file)
+                    self._written.clear()
+                self._inode = now.st_ino
+                yield file
+                self._size = file.seek(0, os.SEEK_END)
+            finally:
+                locks.unlock(file.fileno())
+
+    def _open(self) -> FileIO:
+        try:
+            return FileIO(self.path, "a+")
+        except OSError as error:
+            raise InputError(
+                f"{self.path} cannot be written: {error.strerror}. Give another path."
+            ) from error
+
+    def _check(self, file: FileIO) -> None:
+        next(read_events(self.path, quiet=True), None)
+        file.seek(0)
+        if (encoding := encoding_of(file.read(4))) != "utf-8":
+            raise InputError(f"{self.path} is {encoding.upper()}. Save it as UTF-8, or give another path.")
+
+
+def _append(file: FileIO, event: str, id: str, data: Packed, **more: Any) -> None:
+    line = exact.dumps({"tracegym": VERSION, "event": event, "id": id, **more, "data": data}).encode() + b"\n"
+    if file.seek(0, os.SEEK_END):
+        file.seek(-1, os.SEEK_END)
+        if file.read(1) != b"\n":  # a writer died in the middle of a line, which must not swallow this one
+            line = b"\n" + line
+    while line:
+        line = line[file.write(line) :]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tracegym.core.message import Message, ToolCall
-from tracegym.core.step import Request, Sampling
+from tracegym.core.step import Request, Sampling, Step, Usage
 
 _ROLES = {"developer": "system", "function": "tool"}
 
@@ -70,4 +70,30 @@ def read_request(body: Mapping[str, Any]) -> Request:
         tool_choice=body.get("tool_choice"),
         response_format=body.get("response_format"),
         sampling=read_sampling(body),
+    )
+
+
+def write_request(request: Request) -> dict[str, Any]:
+    """A body without `model`, holding only the fields that were set."""
+    optional = {
+        "tools": request.tools,
+        "tool_choice": request.tool_choice,
+        "response_format": request.response_format,
+    }
+    return {
+        "messages": [write_message(message) for message in request.messages],
+        **{key: value for key, value in optional.items() if value},
+        **request.sampling.model_dump(exclude_defaults=True),
+    }
+
+
+def read_response(request: Request, body: Mapping[str, Any], **fields: Any) -> Step:
+    """The step in which a server's reply answers `request`. `fields` are the step's other fields."""
+    choice, usage = body["choices"][0], body.get("usage")
+    return Step.answering(
+        request,
+        read_message(choice["message"]),
+        finish_reason=choice.get("finish_reason"),
+        usage=Usage(**{name: usage.get(name) or 0 for name in Usage.model_fields}) if usage else None,
+        **fields,
     )

@@ -1,0 +1,106 @@
+"""AutoGen agents and teams."""
+
+import asyncio
+import logging
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from autogen_agentchat.agents import AssistantAgent
+from autogen_agentchat.messages import BaseChatMessage, StopMessage
+from autogen_core import CancellationToken
+from autogen_core.models import ModelFamily, ModelInfo
+from autogen_core.tools import BaseTool, ParametersSchema, ToolSchema
+from autogen_ext.models.openai import OpenAIChatCompletionClient
+from pydantic import BaseModel, RootModel
+
+from tracegym.adapters.transport import Transport, one_at_a_time
+from tracegym.core.episode import Sink
+from tracegym.core.protocols import Model, Tool
+
+#: All is let through, for the backend to honour or refuse. Without `vision`, images vanish in silence.
+_ABILITIES = ModelInfo(
+    family=ModelFamily.UNKNOWN,
+    function_calling=True,
+    json_output=True,
+    multiple_system_messages=True,
+    structured_output=True,
+    vision=True,
+)
+_QUIET = logging.NullHandler()
+_SECONDS_TO_STOP = 2
+
+
+class _Tool(BaseTool[BaseModel, str]):
+    def __init__(self, source: Tool) -> None:
+        super().__init__(RootModel[Any], str, source.name, source.description)
+        self._source = source
+
+    @property
+    def schema(self) -> ToolSchema:
+        parameters = cast(ParametersSchema, self._source.parameters)
+        return ToolSchema(name=self.name, description=self.description, parameters=parameters)
+
+    async def run(self, args: BaseModel, cancellation_token: CancellationToken) -> str:
+        return await self.run_json(args.model_dump(), cancellation_token)
+
+    async def run_json(
+        self, args: Mapping[str, Any], cancellation_token: CancellationToken, call_id: str | None = None
+    ) -> str:
+        try:
+            return await self._source.call(args)
+        except asyncio.CancelledError:
+            if not cancellation_token.is_cancelled():
+                raise
+            # An agent waits for ever on a tool that ends cancelled. The token stops its next model call.
+            raise RuntimeError("The run was cancelled.") from None
+
+
+class AutoGenAdapter:
+    def record(self, agent: Any, sink: Sink) -> Any:
+        from tracegym.adapters.autogen.recording import record
+
+        return record(agent, sink)
+
+    def model(self, model: Model) -> OpenAIChatCompletionClient:
+        transport = Transport(model)
+        options = transport.options | {"http_client": transport.async_client()}
+        return OpenAIChatCompletionClient(model=transport.name, model_info=_ABILITIES.copy(), **options)
+
+    def tools(self, tools: Sequence[Tool]) -> list[Any]:
+        return [_Tool(tool) for tool in one_at_a_time(tools)]
+
+    def agent(self, model: Any, tools: list[Any], system_prompt: str) -> AssistantAgent:
+        return AssistantAgent(
+            "assistant",
+            model,
+            tools=tools,
+            system_message=system_prompt or None,
+            max_tool_iterations=sys.maxsize,
+        )
+
+    async def run(self, agent: Any, prompt: str) -> str:
+        # A team logs every failure that it also raises. With no handler at all, Python would print it.
+        logging.getLogger("autogen_core").addHandler(_QUIET)
+        # AutoGen works in tasks of its own, which only the token reaches.
+        token = CancellationToken()
+        work = asyncio.ensure_future(agent.run(task=prompt, cancellation_token=token))
+        try:
+            result = await asyncio.shield(work)
+        except asyncio.CancelledError:
+            await _stop(work, token)
+            raise
+        said = [message for message in result.messages[1:] if isinstance(message, BaseChatMessage)]
+        # A GraphFlow signs off with a StopMessage of its own.
+        answers = [message for message in said if not isinstance(message, StopMessage)] or said
+        return answers[-1].to_text() if answers else ""
+
+
+async def _stop(work: asyncio.Future[Any], token: CancellationToken) -> None:
+    token.cancel()
+    work.cancel()
+    try:
+        # A team waits for its members, and one that ignores the token must not hold up the caller.
+        await asyncio.wait([work], timeout=_SECONDS_TO_STOP)
+    finally:
+        work.cancel()

@@ -1,0 +1,81 @@
+"""LangChain agents and LangGraph graphs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from langchain.agents import create_agent
+from langchain_core.messages import BaseMessage, HumanMessage, convert_to_messages
+from langchain_core.tools import BaseTool
+from langchain_openai import ChatOpenAI
+from pydantic import SkipValidation
+from pydantic_core import to_json
+
+from tracegym.adapters.transport import Transport, one_at_a_time
+from tracegym.core.episode import Sink
+from tracegym.core.errors import InputError
+from tracegym.core.protocols import Model, Tool
+from tracegym.core.threads import wait
+
+
+class _Tool(BaseTool):
+    """Not a StructuredTool, which keeps arguments named `config` or `run_manager` for itself."""
+
+    source: SkipValidation[Tool]
+
+    def _run(self, /, **arguments: Any) -> str:
+        return wait(self._arun(**arguments))
+
+    async def _arun(self, /, **arguments: Any) -> str:
+        return await self.source.call(arguments)
+
+
+class LangChainAdapter:
+    def record(self, agent: Any, sink: Sink) -> Any:
+        from tracegym.adapters.langchain.recording import record
+
+        return record(agent, sink)
+
+    def model(self, model: Model) -> ChatOpenAI:
+        transport = Transport(model)
+        return ChatOpenAI(
+            model=transport.name,
+            http_client=transport.client(),
+            http_async_client=transport.async_client(),
+            openai_proxy=None,
+            http_socket_options=(),  # or it warns about proxy variables, which play no part here
+            stream_usage=True,
+            use_responses_api=False,
+            **transport.options,
+        )
+
+    def tools(self, tools: Sequence[Tool]) -> list[Any]:
+        return [
+            _Tool(name=tool.name, description=tool.description, args_schema=tool.parameters, source=tool)
+            for tool in one_at_a_time(tools)
+        ]
+
+    def agent(self, model: Any, tools: list[Any], system_prompt: str) -> Any:
+        agent = create_agent(model, tools, system_prompt=system_prompt or None)
+        return agent.with_config(recursion_limit=2**31 - 1)
+
+    async def run(self, agent: Any, prompt: str) -> str:
+        channels = getattr(agent, "channels", None)
+        if channels is None:  # a chain or a chat model
+            return _text(await agent.ainvoke(prompt))
+        if "messages" not in channels:
+            raise InputError(
+                "The graph's state has no `messages` to put the task in. "
+                "Invoke the graph in your agent function, and return its answer."
+            )
+        return _text(await agent.ainvoke({"messages": [HumanMessage(prompt)]}))
+
+
+def _text(result: object) -> str:
+    if isinstance(result, Mapping):
+        if result.get("structured_response") is not None:
+            result = result["structured_response"]
+        elif result.get("messages"):
+            result = convert_to_messages(result["messages"][-1:])[0]
+    if isinstance(result, BaseMessage):
+        result = result.text
+    return str(result) if isinstance(result, str) else to_json(result, fallback=str).decode()

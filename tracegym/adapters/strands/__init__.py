@@ -1,0 +1,116 @@
+"""Strands agents, graphs and swarms."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing
+from copy import deepcopy
+from typing import Any, cast
+
+from openai import AsyncOpenAI
+from strands import Agent
+from strands.agent import AgentResult
+from strands.models.openai import OpenAIModel
+from strands.multiagent.base import Status
+from strands.tools import PythonAgentTool
+from strands.tools.executors import SequentialToolExecutor
+from strands.types.exceptions import EventLoopException, MaxTokensReachedException
+from strands.types.tools import ToolResult, ToolSpec, ToolUse
+
+from tracegym.adapters.transport import Transport, one_at_a_time
+from tracegym.core.episode import Sink
+from tracegym.core.errors import LimitError
+from tracegym.core.protocols import Model, Tool
+
+_QUIET = logging.NullHandler()
+
+
+class _ExactSpec(dict[str, Any]):
+    """A tool spec whose schema cannot be edited.
+
+    Strands has no switch for the defaults it fills in ("Property x", type string, `required`), and
+    they would give a checkpoint a prompt that it was not trained on.
+    """
+
+    def copy(self) -> "_ExactSpec":
+        return _ExactSpec(self)
+
+    def __getitem__(self, key: str) -> Any:
+        return deepcopy(super().__getitem__(key))
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key != "inputSchema" or key not in self:
+            super().__setitem__(key, value)
+
+
+def _native(tool: Tool) -> PythonAgentTool:
+    async def call(use: ToolUse, /, **_: Any) -> ToolResult:
+        text = await tool.call(use["input"])
+        return {"toolUseId": use["toolUseId"], "status": "success", "content": [{"text": text}]}
+
+    spec = _ExactSpec(name=tool.name, description=tool.description, inputSchema={"json": tool.parameters})
+    return PythonAgentTool(tool.name, cast(ToolSpec, spec), cast(Any, call))
+
+
+class StrandsAdapter:
+    def record(self, agent: Any, sink: Sink) -> Any:
+        from tracegym.adapters.strands.recording import record
+
+        return record(agent, sink)
+
+    def model(self, model: Model) -> OpenAIModel:
+        transport = Transport(model)
+        # Not through `client_args`: Strands would close the HTTP client after one call.
+        client = AsyncOpenAI(http_client=transport.async_client(), **transport.options)
+        return OpenAIModel(client=client, model_id=transport.name)
+
+    def tools(self, tools: Sequence[Tool]) -> list[Any]:
+        return [_native(tool) for tool in one_at_a_time(tools)]
+
+    def agent(self, model: Any, tools: list[Any], system_prompt: str) -> Agent:
+        return Agent(
+            model,
+            tools=tools,
+            system_prompt=system_prompt or None,
+            callback_handler=None,
+            context_manager=False,
+            retry_strategy=None,
+            tool_executor=SequentialToolExecutor(),
+        )
+
+    async def run(self, agent: Any, prompt: str) -> str:
+        # Strands logs every failure that it also raises. With no handler at all, Python would print it.
+        logging.getLogger("strands").addHandler(_QUIET)
+        said: Mapping[str, Any] = {"content": []}
+        result = None
+        try:
+            async with aclosing(agent.stream_async(prompt)) as events:
+                async for event in events:
+                    result = event.get("result", result)
+                    while event.get("type") == "multiagent_node_stream":
+                        event = event["event"]
+                    if event.get("message", {}).get("role") == "assistant":
+                        said = event["message"]
+            return _answer(result)
+        except MaxTokensReachedException:
+            return _text(said)  # the other frameworks return a reply that was cut short, too
+        except EventLoopException as wrapper:  # what any failure after the first turn comes in
+            raise wrapper.original_exception from wrapper.original_exception.__cause__
+
+
+def _answer(result: Any) -> str:
+    if isinstance(result, AgentResult):
+        structured = result.structured_output
+        return _text(result.message) if structured is None else structured.model_dump_json()
+    # A swarm does not raise: it reports a member's exception, or its own limit, in its result.
+    for node in result.results.values():
+        if isinstance(node.result, Exception):
+            raise node.result
+    if result.status == Status.FAILED:
+        raise LimitError("The Strands graph or swarm stopped at its own limit on steps or time. Raise it.")
+    order = getattr(result, "execution_order", None) or getattr(result, "node_history", None)
+    names = [node.node_id for node in order] if order else list(result.results)
+    return _answer(result.results[names[-1]].result) if names else ""
+
+
+def _text(message: Mapping[str, Any]) -> str:
+    return "".join(block.get("text", "") for block in message["content"])

@@ -2,26 +2,23 @@
 
 import json
 import re
-from collections.abc import Callable
 from importlib.resources import files
 from os.path import commonprefix
+from typing import Any
 
-from tracegym.core.chat.vocabulary import Vocabulary
+from tracegym.core.chat.template import AGAIN, ASK, CHAT, REPLY, SYSTEM, Template
+from tracegym.core.chat.vocabulary import any_of, control_tokens
 from tracegym.core.errors import InputError, warn
 
 #: The first line of every fallback template, by which a reloaded checkpoint is known.
 HEADER = "{#- tracegym fallback template -#}\n"
 
-#: Renders messages, with or without the generation prompt; None when the template refuses them.
-Render = Callable[[list[dict[str, str]], bool], str | None]
 
-_SYSTEM, _ASK, _REPLY, _AGAIN = "PROBEsystem", "PROBEask", "PROBEreply", "PROBEagain"
-
-
-def fallback_template(render: Render | None, vocabulary: Vocabulary, bos: str, eos: str) -> str:
-    """`render` is the model's own template, if it has one."""
-    markers = _own_markers(render, vocabulary, eos) if render else None
-    if render and not markers:
+def fallback_template(tokenizer: Any, own: Template) -> str:
+    """The source of a template that writes turns as the model's own does, and tools too."""
+    bos, eos = tokenizer.bos_token or "", tokenizer.eos_token or ""
+    markers = _own_markers(own, any_of(control_tokens(tokenizer, own.source)), eos)
+    if own.source and not markers:
         warn("The turn markers of this model's chat template could not be read, so plain ones are used.")
     markers = markers or _plain_markers(bos, eos)
     lines = [
@@ -41,19 +38,14 @@ def _plain_markers(bos: str, eos: str) -> dict[str, str]:
     return markers
 
 
-def _own_markers(render: Render, vocabulary: Vocabulary, eos: str) -> dict[str, str] | None:
+def _own_markers(own: Template, control: re.Pattern[str], eos: str) -> dict[str, str] | None:
     """Render a known conversation, and read what the template put between the messages."""
-    chat = [
-        {"role": "user", "content": _ASK},
-        {"role": "assistant", "content": _REPLY},
-        {"role": "user", "content": _AGAIN},
-    ]
-    pieces = re.split(f"{_ASK}|{_REPLY}|{_AGAIN}", render(chat, True) or "")
+    pieces = re.split(f"{ASK}|{REPLY}|{AGAIN}", own.probe(CHAT))
     if len(pieces) != 4:
         return None
     head, to_assistant, to_user, _ = pieces
-    assistant_close, user_open = _split(to_user, vocabulary)
-    user_close, assistant_open = _split(to_assistant, vocabulary)
+    assistant_close, user_open = _split(to_user, control)
+    user_close, assistant_open = _split(to_assistant, control)
     if not assistant_close:
         if not eos:
             return None
@@ -74,13 +66,11 @@ def _own_markers(render: Render, vocabulary: Vocabulary, eos: str) -> dict[str, 
         "tool_close": f"</tool_response>{user_close}",
     }
     # Where a role is a word and not a token, a tool can have a turn of its own, which is shorter.
-    if "user" in vocabulary.control.sub("", user_open):
+    if "user" in control.sub("", user_open):
         markers |= {"tool_open": user_open.replace("user", "tool"), "tool_close": user_close}
-    pieces = re.split(
-        f"{_SYSTEM}|{_ASK}", render([{"role": "system", "content": _SYSTEM}, chat[0]], True) or ""
-    )
+    pieces = re.split(f"{SYSTEM}|{ASK}", own.probe([{"role": "system", "content": SYSTEM}, CHAT[0]]))
     if len(pieces) == 3 and pieces[1].endswith(user_open):
-        opening = re.escape(commonprefix([user_open, assistant_open]))
+        opening = re.escape(commonprefix([user_open, assistant_open]))  # noqa: RUF071 - text, not paths
         found = [*re.finditer(opening, pieces[0])] if opening else []
         cut = found[-1].start() if found else 0
         markers |= {
@@ -91,9 +81,9 @@ def _own_markers(render: Render, vocabulary: Vocabulary, eos: str) -> dict[str, 
     return markers
 
 
-def _split(between: str, vocabulary: Vocabulary) -> tuple[str, str]:
+def _split(between: str, control: re.Pattern[str]) -> tuple[str, str]:
     """The end of one turn (a control token, with the space around it) and the start of the next."""
-    close = re.match(rf"\s*(?:{vocabulary.control.pattern})\s*", between)
+    close = re.match(rf"\s*(?:{control.pattern})\s*", between)
     if close is None or close.end() == len(between):
         return "", between
     return between[: close.end()], between[close.end() :]

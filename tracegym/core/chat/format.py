@@ -1,93 +1,107 @@
 """One model's way of writing a conversation: prompts, training examples and parsed replies."""
 
 import hashlib
-import json
-import re
-import uuid
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
+from tracegym.core.chat.arguments import json_object
+from tracegym.core.chat.dialect import Dialect
 from tracegym.core.chat.fallback import HEADER, fallback_template
+from tracegym.core.chat.history import template_message, template_messages
 from tracegym.core.chat.schemas import normal_tool
+from tracegym.core.chat.template import CHAT, Chat, Template
 from tracegym.core.chat.vocabulary import Vocabulary
-from tracegym.core.errors import InputError, describe
-from tracegym.core.message import Message, ToolCall, ToolSchema
+from tracegym.core.errors import InputError, warn
+from tracegym.core.message import Message, ToolSchema
 
 
 class ChatFormat:
-    """Renders and parses with a transformers tokenizer's template. Safe to share between threads."""
+    """Renders and parses with a transformers tokenizer's template. Safe to share between threads.
+
+    A template that cannot render tools is replaced on the tokenizer, so `save_pretrained` ships the fallback.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._vocabulary = Vocabulary(tokenizer, tokenizer.chat_template or "")
-        if "tools" not in (tokenizer.chat_template or ""):
-            tokenizer.chat_template = fallback_template(
-                self._probe if tokenizer.chat_template else None,
-                self._vocabulary,
-                tokenizer.bos_token or "",
-                tokenizer.eos_token or "",
+        self._name = tokenizer.name_or_path or "this model"
+        template = Template(tokenizer)
+        if not template.renders_tools():
+            tokenizer.chat_template = fallback_template(tokenizer, template)
+            template = Template(tokenizer)
+        self._template = template
+        self._vocabulary = vocabulary = Vocabulary(tokenizer, template.source)
+        self._dialect = Dialect(template, vocabulary.controls, tokenizer.eos_token or "")
+        if not self._dialect.reads_text():
+            warn(
+                f"The chat template of {self._name} puts markup in replies that tracegym will leave as text."
             )
-        self.is_fallback: bool = tokenizer.chat_template.startswith(HEADER)
-        self.stop_ids: frozenset[int] = frozenset({tokenizer.eos_token_id})
-        identity = self._vocabulary.digest() + tokenizer.chat_template
-        self.fingerprint: str = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        # Some SentencePiece tokenizers put a space before any text that follows a control token.
+        prompt = template.probe(CHAT[:1])
+        _, word = vocabulary.decode_after(vocabulary.encode(prompt), vocabulary.encode_after(prompt, "a"))
+        self._padding = " " if word == " a" else ""
+
+        self.is_fallback: bool = template.source.startswith(HEADER)
+        #: The tokens that end an assistant's turn.
+        self.stop_ids: frozenset[int] = frozenset(vocabulary.controls[stop] for stop in self._dialect.stops)
+        #: A hash of the vocabulary and the template, which saving and loading does not change.
+        self.fingerprint: str = hashlib.sha256((vocabulary.digest() + template.source).encode()).hexdigest()[
+            :16
+        ]
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> list[int]:
-        return self._vocabulary.encode(self._render(messages, tools, True))
+        """The ids to sample after. Raises InputError for a request that cannot be rendered."""
+        return self._vocabulary.encode(self._template.render(*self._request(messages, tools)))
 
     def example(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema], output: Message
     ) -> tuple[list[int], list[int]]:
-        prompt, whole = self._render(messages, tools, True), self._render([*messages, output], tools, False)
-        completion = self._vocabulary.encode_after(prompt, whole[len(prompt) :].rstrip())
-        return self._vocabulary.encode(prompt), completion
+        """The prompt, and the ids that the model would have to sample for `output`, through its end token."""
+        chat, schemas = self._request(messages, tools)
+        prompt = self._template.render(chat, schemas)
+        turn = template_message(self._writable(output), self._vocabulary)
+        completion = self._dialect.write([*chat, turn], schemas, prompt)
+        return self._vocabulary.encode(prompt), self._vocabulary.encode_after(prompt, completion)
 
     def parse(self, prompt: Sequence[int], completion: Sequence[int], tools: Sequence[ToolSchema]) -> Message:
-        text = self._vocabulary.decode([id for id in completion if id not in self.stop_ids])
-        calls = []
+        """The message that was sampled. Nothing a model writes raises: what is not a valid call is text."""
+        functions = [tool["function"] for tool in self._tools(tools)]
+        signatures = {function["name"]: function["parameters"]["properties"] for function in functions}
+        ids = list(takewhile(lambda id: id not in self.stop_ids, completion))
+        before, text = self._vocabulary.decode_after(prompt, ids)
+        return self._dialect.read(before, text.removeprefix(self._padding), signatures)
 
-        def take(found: re.Match[str]) -> str:
-            try:
-                json.loads(found[2])
-            except (ValueError, RecursionError):
-                return found[0]
-            calls.append(ToolCall(id=f"call_{uuid.uuid4().hex[:24]}", name=found[1], arguments=found[2]))
-            return ""
-
-        if tools:
-            text = re.sub(
-                r'<tool_call>\s*\{"name": "([^"]+)", "arguments": (\{.*?\})\}\s*</tool_call>', take, text
-            )
-        return Message(role="assistant", content=text or (None if calls else ""), tool_calls=calls)
-
-    def _probe(self, chat: list[dict[str, str]], generate: bool) -> str | None:
+    def _request(
+        self, messages: Sequence[Message], tools: Sequence[ToolSchema]
+    ) -> tuple[Chat, list[ToolSchema]]:
+        if not messages:
+            raise InputError("The request has no messages. Send at least one.")
         try:
-            return str(
-                self._tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=generate)
-            )
-        except Exception:  # noqa: BLE001 - the template is foreign code
-            return None
+            chat = template_messages(messages, self._vocabulary, parallel=self._dialect.parallel)
+            return chat, self._vocabulary.guard(self._tools(tools))
+        except RecursionError as error:
+            raise InputError("A call's arguments are nested too deeply to render. Flatten them.") from error
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[ToolSchema], generate: bool) -> str:
-        try:
-            chat: list[dict[str, Any]] = []
-            for message in messages:
-                if message.attachments:
-                    raise InputError("this model reads text only")
-                chat.append({"role": message.role, "content": message.content or ""})
-                if message.tool_calls:
-                    chat[-1]["tool_calls"] = [
-                        {"function": {"name": call.name, "arguments": json.loads(call.arguments or "{}")}}
-                        for call in message.tool_calls
-                    ]
-            schemas = self._vocabulary.guard([normal_tool(tool) for tool in tools]) or None
-            return str(
-                self._tokenizer.apply_chat_template(
-                    self._vocabulary.guard(chat),
-                    tools=schemas,
-                    tokenize=False,
-                    add_generation_prompt=generate,
+    def _tools(self, tools: Sequence[ToolSchema]) -> list[ToolSchema]:
+        if tools and not self._dialect.syntax:
+            raise InputError(
+                f"The chat template of {self._name} writes tool calls in a syntax that tracegym cannot "
+                "parse. Use a Qwen, Llama 3.1 or GLM model, reach this one through litellm:, "
+                "or remove the template from a copy of the model and train it on the fallback."
+            )
+        return [normal_tool(tool) for tool in tools]
+
+    def _writable(self, output: Message) -> Message:
+        if output.role != "assistant":
+            raise InputError(f"An example's output must be the assistant's message, not a {output.role} one.")
+        for call in output.tool_calls:
+            if json_object(call.arguments) is None:
+                raise InputError(
+                    f"The arguments of a call to {call.name} are not a JSON object: {call.arguments!r:.80}. "
+                    "Leave this step out of training."
                 )
+        if len(output.tool_calls) > 1 and not self._dialect.parallel:
+            warn(
+                f"The chat template of {self._name} allows one call a turn, so only the first is trained on."
             )
-        except Exception as error:
-            raise InputError(f"The chat template cannot render this request: {describe(error)}") from error
+            return output.model_copy(update={"tool_calls": output.tool_calls[:1]})
+        return output

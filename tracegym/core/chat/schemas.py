@@ -1,66 +1,117 @@
 """Brings a tool's schema to one form, whichever framework wrote it."""
 
 import inspect
+import json
 import re
+from functools import lru_cache
 from typing import Any
 
 from docstring_parser import DocstringStyle, ParseError, parse
 
+from tracegym.core.errors import InputError, describe
 from tracegym.core.message import ToolSchema
 
 _FIRST = ("type", "description", "properties", "required")
-_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_DEFINITIONS = ("$defs", "definitions")
+#: Keywords whose values are schemas. Any other value, such as a default, is data and is left alone.
+_NAMED_SCHEMAS = ("properties", "patternProperties", *_DEFINITIONS)
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf", "not")
-_ARGS = re.compile(r"^(?:Args|Arguments|Parameters):[ \t]*\n(?:[ \t]+.*(?:\n|\Z)|\n)+", re.MULTILINE)
+_ARGS = re.compile(r"^(?:Args|Arguments|Parameters|Params):[ \t]*\n((?:[ \t]+.*(?:\n|\Z)|\n)+)", re.MULTILINE)
 
 
 def normal_tool(tool: ToolSchema) -> ToolSchema:
+    """The result is cached and shared: do not change it."""
+    try:
+        return _normal_tool(json.dumps(tool))
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"The tool {tool!r:.200} cannot be read ({describe(error)}). Describe it as "
+            '{"type": "function", "function": {"name", "description", "parameters"}}.'
+        ) from error
+
+
+@lru_cache(maxsize=1024)
+def _normal_tool(text: str) -> ToolSchema:
+    tool = json.loads(text)
     function = tool.get("function", tool)
-    parameters = _schema({"type": "object", "properties": {}, **(function.get("parameters") or {})})
+    name = function["name"].strip()
+    root = {"type": "object", "properties": {}, **(function.get("parameters") or {})}
+    known = {f"#/{key}/{each}": schema for key in _DEFINITIONS for each, schema in root.get(key, {}).items()}
+    # LangChain and AutoGen inline references, and Strands does not. Recursive ones have to stay.
+    parameters = _schema({key: root[key] for key in root if key not in _DEFINITIONS}, known)
+    if '"$ref"' in json.dumps(parameters):
+        parameters = _schema(root, {})
     description = inspect.cleandoc(function.get("description") or "").strip()
+    description = _move_arguments("" if description == name else description, parameters["properties"])
     return {
         "type": "function",
-        "function": {
-            "name": function["name"],
-            "description": _move_args(description, parameters),
-            "parameters": parameters,
-        },
+        "function": {"name": name, "description": description, "parameters": parameters},
     }
 
 
-def _move_args(description: str, parameters: dict[str, Any]) -> str:
+def _move_arguments(description: str, properties: dict[str, Any]) -> str:
+    """Describe each property from the docstring, and return it without its Args section, as Strands does."""
     section = _ARGS.search(description)
-    if not section:
-        return description
     try:
-        documented = parse("Summary.\n\n" + section[0], DocstringStyle.GOOGLE).params
-    except ParseError:
+        docstring = (
+            parse(f"_\n\nArgs:\n{section[1]}", DocstringStyle.GOOGLE) if section else parse(description)
+        )
+    except (ParseError, IndexError):
         return description
-    properties = parameters["properties"]
+    documented = [each for each in docstring.params if isinstance(properties.get(each.arg_name), dict)]
     for each in documented:
-        if each.arg_name in properties and each.description:
-            properties[each.arg_name] = _schema(
-                {"description": each.description, **properties[each.arg_name]}
-            )
-    return (description[: section.start()] + description[section.end() :]).strip()
+        properties[each.arg_name] = _merge({"description": each.description or ""}, properties[each.arg_name])
+    if section and documented:
+        return (description[: section.start()] + description[section.end() :]).strip()
+    return description
 
 
-def _schema(schema: Any, name: str = "") -> Any:
+def _schema(schema: Any, known: dict[str, Any], name: str = "", optional: bool = False) -> Any:
     if isinstance(schema, list):
-        return [_schema(each) for each in schema]
+        return [_schema(each, known) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    noise = {
-        "additionalProperties": [False],
-        "required": [[]],
-        "description": ["", name, f"Parameter {name}"],
-    }
-    normal = {}
-    for key in [*(key for key in _FIRST if key in schema), *sorted(schema.keys() - _FIRST)]:
-        value = schema[key]
-        if key == "title" or value in noise.get(key, []):
-            continue
-        if key in _NAMED_SCHEMAS:
-            value = {each: _schema(value[each], each) for each in value}
-        normal[key] = _schema(value) if key in _SCHEMAS else value
-    return normal
+    normal = {key: value for key, value in schema.items() if not _is_noise(key, value, name)}
+    title = normal.pop("title", "")
+    # pydantic makes titles from the names of fields and classes. Any other was written by someone.
+    if name and title and _letters(title) != _letters(name) and not {"properties", "enum"} & normal.keys():
+        normal.setdefault("description", title)
+    inner: Any = {}
+    if (reference := normal.get("$ref")) in known:
+        del normal["$ref"]
+        inner = _schema(known[reference], {key: known[key] for key in known if key != reference})
+    elif optional and len(choices := normal.get("anyOf", [])) == 2 and {"type": "null"} in choices:
+        inner = _schema(choices[choices[0] == {"type": "null"}], known)
+        del normal["anyOf"]
+    for key, value in normal.items():
+        if key == "properties":
+            required = normal.get("required", [])
+            normal[key] = {each: _schema(value[each], known, each, each not in required) for each in value}
+        elif key in _NAMED_SCHEMAS:
+            normal[key] = {each: _schema(value[each], known) for each in value}
+        elif key in _SCHEMAS:
+            normal[key] = _schema(value, known)
+    return _merge(normal, inner if isinstance(inner, dict) else {})
+
+
+def _is_noise(key: str, value: Any, name: str) -> bool:
+    if key == "description":
+        return value in (None, "", name, f"Parameter {name}", f"Property {name}")
+    if key == "required":
+        return not isinstance(value, list) or not value
+    return key == "$schema" or (key == "additionalProperties" and isinstance(value, bool))
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"[\W_]", "", text).casefold()
+
+
+def _merge(outer: dict[str, Any], inner: dict[str, Any]) -> dict[str, Any]:
+    """One schema with the keys of both in a fixed order, and with both descriptions."""
+    merged = {**inner, **outer}
+    first, second = outer.get("description", ""), inner.get("description", "")
+    merged["description"] = second if first in second else f"{first} {second}".strip()
+    if not merged["description"]:
+        del merged["description"]
+    keys = [*(key for key in _FIRST if key in merged), *sorted(merged.keys() - _FIRST)]
+    return {key: merged[key] for key in keys}

@@ -13,8 +13,24 @@ from tracegym.core.errors import InputError
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+def well_formed(text: str) -> str:
+    """The text with U+FFFD for each lone surrogate, which no tokenizer or database accepts."""
+    if not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def control_tokens(tokenizer: Any, template: str) -> dict[str, int]:
+    """Special tokens, and tags such as Qwen's <tool_call> that only the template makes special."""
+    return {
+        token.content: id
+        for id, token in tokenizer.added_tokens_decoder.items()
+        if token.special or (re.fullmatch(r"<.+>|\[.+\]", token.content) and token.content in template)
+    }
 
 
 class Vocabulary:
@@ -22,6 +38,7 @@ class Vocabulary:
 
     `guard` puts a random mark inside control-token text, so that it no longer matches the token.
     `encode` removes the mark in the normaliser, which runs after control tokens have been matched.
+    transformers' `sanitize_control_tokens` skips dict keys and cannot encode a completion alone.
     """
 
     def __init__(self, tokenizer: Any, template: str) -> None:
@@ -33,34 +50,29 @@ class Vocabulary:
         self._tokenizer = type(backend).from_str(backend.to_str())
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        added = self._tokenizer.get_added_tokens_decoder()
-        special = {token.content for token in added.values() if token.special}
-        # Qwen's <tool_call> and <think> are not flagged as special, but the template gives them a meaning.
-        tags = {token.content for token in added.values() if re.fullmatch(r"<.+>|\[.+\]", token.content)}
-        controls = special | {tag for tag in tags if tag in template}
-        self.ids: dict[str, int] = {
-            token.content: id for id, token in added.items() if token.content in controls
-        }
-        self.special, self.control = _any_of(special), _any_of(controls)
+        self.controls = control_tokens(tokenizer, template)
+        # Lookaheads, so that a token inside a longer one is marked too.
+        self._control = re.compile(f"(?={any_of(self.controls).pattern}).", re.DOTALL)
+        self._special = re.compile(f"(?={any_of(control_tokens(tokenizer, '')).pattern}).", re.DOTALL)
         self._mark = f"x{secrets.token_hex(12)}"
 
     def digest(self) -> str:
         entries = sorted(self._tokenizer.get_vocab().items())
         return hashlib.sha256(json.dumps(entries).encode()).hexdigest()
 
-    def guard(self, value: Any, tokens: re.Pattern[str] | None = None) -> Any:
+    def guard(self, value: Any) -> Any:
         """A JSON value in which every string is safe to hand to the template."""
         if isinstance(value, str):
-            if _SURROGATE.search(value):
-                value = value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-            return (tokens or self.control).sub(
-                lambda found: self._mark.join((found[0][0], found[0][1:])), value
-            )
+            return self._control.sub(rf"\g<0>{self._mark}", well_formed(value))
         if isinstance(value, dict):
-            return {self.guard(key, tokens): self.guard(item, tokens) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.guard(item, tokens) for item in value]
+            return {self.guard(key): self.guard(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.guard(item) for item in value]
         return value
+
+    def guard_reply(self, text: str) -> str:
+        """The model's own text keeps its tags: a malformed call is shown again as it was sampled."""
+        return self._special.sub(rf"\g<0>{self._mark}", well_formed(text))
 
     def encode(self, text: str) -> list[int]:
         tokenizer = self._unmarking if self._mark in text else self._tokenizer
@@ -79,6 +91,12 @@ class Vocabulary:
         text: str = self._tokenizer.decode(list(ids), skip_special_tokens=False)
         return text
 
+    def decode_after(self, before: Sequence[int], ids: Sequence[int]) -> tuple[str, str]:
+        """The end of `before`, and the text of `ids`, which decoded alone could lose a leading space."""
+        tail = before[-16:]
+        head, whole = self.decode(tail), self.decode([*tail, *ids])
+        return head, whole[len(head) :] if whole.startswith(head) else self.decode(ids)
+
     @cached_property
     def _unmarking(self) -> Any:
         config = json.loads(self._tokenizer.to_str())
@@ -88,6 +106,6 @@ class Vocabulary:
             "normalizers": [unmark, *filter(None, [config["normalizer"]])],
         }
         for token in config["added_tokens"]:
-            if token["content"] in self.ids:
+            if token["content"] in self.controls:
                 token["normalized"] = False
         return type(self._tokenizer).from_str(json.dumps(config))

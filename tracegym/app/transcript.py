@@ -90,7 +90,7 @@ class _Conversation:
             if id(message) not in self._gists:
                 self._gists[id(message)] = _gist(message)
         old, new = self._histories.get(step.agent, []), [self._gists[id(each)] for each in step.messages]
-        found = runs(old, new, 1, thorough=True)
+        found = runs(old, new, 1, as_read=True)
         if dropped := len(old) - sum(stop - start for copied, start, stop in found if copied):
             yield _entry("history", f"rewritten: {dropped} of {len(old)} earlier messages dropped or changed")
         for copied, start, stop in found:

@@ -26,7 +26,11 @@ class Database(ForkSafe):
         """One snapshot, or one write that happens whole or not at all."""
         with self.lock:
             try:
-                with self._connect() as connection:
+                connection = self._connect()
+                if write and not self._writable:
+                    self.disconnect()  # so that the next attempt looks at the permissions again
+                    raise opening.read_only(self.path)
+                with connection:
                     connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
                     if connection.execute("PRAGMA user_version").fetchone()[0] > len(schema.MIGRATIONS):
                         schema.version_of(connection, self.path)  # a newer tracegym has migrated it since

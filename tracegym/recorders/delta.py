@@ -11,25 +11,29 @@ class Run(NamedTuple):
     stop: int
 
 
-def runs(old: list[Any], new: list[Any], anchor: int, *, thorough: bool = False) -> list[Run]:
+def runs(old: list[Any], new: list[Any], anchor: int, *, as_read: bool = False) -> list[Run]:
     """Runs that make `new` when joined. A copied run has at least `anchor` items.
 
     One greedy pass, not a shortest diff: appending costs one comparison of the lists, and a history that
-    was trimmed or edited in the middle is picked up again after the change. Unless `thorough`, that may be
-    some items late after a long change.
+    was trimmed or edited in the middle is picked up again after the change. `as_read` is for showing people
+    what is new: nothing is skipped to save time, and what is copied keeps its order.
     """
     found: list[Run] = []
-    at = unmatched = cursor = 0
-    while cursor < len(old) and at + anchor <= len(new):
+    at = unmatched = cursor = copied = 0
+    while old and at + anchor <= len(new):
         start = _find(old, new[at : at + anchor], cursor)
+        if start is None and cursor and 2 * copied < len(old) and not as_read:
+            start = _find(
+                old, new[at : at + anchor], 0
+            )  # a match far ahead must not cost all that it skipped
         if start is None:
             # Growing strides, so that two unrelated lists cost few searches.
-            at += 1 if thorough else max(anchor, (at - unmatched) // 2)
+            at += 1 if as_read else max(anchor, (at - unmatched) // 2)
             continue
         if unmatched < at:
             found.append(Run(False, unmatched, at))
         length = _agreement(old, start, new, at)
-        cursor = start + length
+        cursor, copied = start + length, copied + length
         found.append(Run(True, start, cursor))
         at = unmatched = at + length
     if unmatched < len(new):

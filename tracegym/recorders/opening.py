@@ -53,12 +53,16 @@ def damaged(path: Path, cause: object) -> InputError:
     )
 
 
+def read_only(path: Path) -> InputError:
+    return InputError(f"{path} is read-only. Make it and its folder writable, or use a copy.")
+
+
 def explain(error: sqlite3.Error, path: Path) -> TracegymError:
     code = _code(error)
     if code == sqlite3.SQLITE_NOTADB:
         return NotSqliteError(path)
     if code == sqlite3.SQLITE_READONLY:
-        return InputError(f"{path} is read-only. Make it and its folder writable, or use a copy.")
+        return read_only(path)
     if code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM):
         return InputError(f"{path} cannot be opened. Check its permissions and its folder's, or use a copy.")
     if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL):
@@ -88,15 +92,15 @@ def connect(path: Path, *, create: bool) -> sqlite3.Connection:
     logged = any(Path(f"{path}{suffix}").exists() for suffix in ("-wal", "-journal"))
     if not size and create and path.suffix.lower() == ".jsonl":
         raise InputError(f"{path} is named as a JSONL trace, and a Store is SQLite. End the name in .db.")
+    looked = False
     if writable(path):
-        if size and logged:
-            _look_first(path)
+        looked = bool(size) and logged and _look_first(path)
         connection = _connect(path, "mode=rwc" if create else "mode=rw")
     else:
         # With no log there is no writer. `immutable` keeps SQLite from making a log that nobody can remove.
         connection = _connect(path, "mode=ro" if logged else "immutable=1&mode=ro")
     try:
-        version = _inspect(connection, path, size)
+        version = schema.version_of(connection, path) if looked else _inspect(connection, path, size)
         if not version and not create:
             raise InputError(f"{path} is an empty file, not yet a store. Record some runs there first.")
         if version < len(schema.MIGRATIONS):
@@ -122,8 +126,11 @@ def _inspect(connection: sqlite3.Connection, path: Path, size: int) -> int:
     return version
 
 
-def _look_first(path: Path) -> None:
-    """A connection that may write would fold a crashed program's log into its file, even to refuse it."""
+def _look_first(path: Path) -> bool:
+    """Inspect the file read-only, and say whether that could be done in full.
+
+    A connection that may write would fold a crashed program's log into its file, even to refuse it.
+    """
     try:
         with closing(_connect(path, "mode=ro")) as connection:
             _inspect(connection, path, path.stat().st_size)
@@ -132,6 +139,8 @@ def _look_first(path: Path) -> None:
             raise
         with closing(_connect(path, "immutable=1&mode=ro")) as connection:
             schema.version_of(connection, path)
+        return False
+    return True
 
 
 def _use_wal(connection: sqlite3.Connection) -> None:

@@ -1,11 +1,13 @@
 """Nouns as both formats keep them: a step holds only what an earlier step of its trajectory did not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import compress, count
 from operator import is_not
 from typing import Any
 
+from tracegym.core.errors import warn
 from tracegym.core.message import Message
 from tracegym.core.noun import Noun
 from tracegym.core.step import Step
@@ -30,8 +32,24 @@ def inline(value: Any) -> Any:
     return value
 
 
-def pack(noun: Noun, share: Share, without: tuple[str, ...] = ()) -> Packed:
-    packed = {name: value for name, value in exact.fields(noun).items() if name not in without}
+@cache
+def _core_kind(kind: type[Noun]) -> type[Noun]:
+    return next(each for each in kind.__mro__ if each.__module__.startswith("tracegym.core."))
+
+
+def _readable(noun: Noun, without: Mapping[str, Any]) -> Noun:
+    """What could not be read back must not be written: `model_copy` checks nothing, and subclasses add fields."""
+    kind, values = _core_kind(type(noun)), {**vars(noun), **without}
+    if extra := sorted(values.keys() - kind.model_fields.keys()):
+        warn(
+            f"{', '.join(extra)} of {type(noun).__name__} is not recorded: {kind.__name__} has no such field."
+        )
+    return kind.model_validate({name: value for name, value in values.items() if name not in extra})
+
+
+def pack(noun: Noun, share: Share, **without: Any) -> Packed:
+    """`without` gives an empty value for each field that the caller packs by itself."""
+    packed = exact.fields(_readable(noun, without))
     for name, value in packed.items():
         if name in _FREE_FORM:
             value = exact.plain(value, f"{type(noun).__name__}.{name}")
@@ -45,10 +63,7 @@ def pack(noun: Noun, share: Share, without: tuple[str, ...] = ()) -> Packed:
 
 def pack_head(trajectory: Trajectory, share: Share) -> Packed:
     """All but the steps and tool results."""
-    lists = ("steps", "tool_results")
-    # `model_copy` checks nothing, and what could not be read back must not be written.
-    checked = Trajectory(**{name: value for name, value in trajectory if name not in lists})
-    return pack(checked, share)
+    return pack(trajectory, share, steps=[], tool_results=[])
 
 
 def _key(message: Message) -> tuple[Any, ...]:
@@ -93,13 +108,12 @@ class StepPacker:
         self._first_with: dict[str, int] = {}
 
     def pack(self, index: int, step: Step, share: Share) -> Packed:
-        packed = pack(step, share, without=("messages", "tools", "response_format", "tokens"))
+        packed = pack(step, share, messages=[], tools=[], response_format=None, tokens=None)
         keys = self._keys(step.messages)
         base, found = self._closest(index, keys)
         if base:
             packed["base"] = base.index
-        pieces: list[Any] = []
-        packed["messages"] = pieces
+        pieces = packed["messages"] = list[Any]()
         for copied, start, stop in found:
             pieces += [[start, stop]] if copied else [pack(each, share) for each in step.messages[start:stop]]
         for name in ("tools", "response_format"):

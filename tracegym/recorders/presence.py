@@ -63,9 +63,6 @@ class Presence:
         return Path(f"{self._store}-live-{writer}")
 
 
-_NAME = re.compile("[0-9a-f]{16}")
-
-
 def _is_name(writer: str) -> bool:
     """A name is read from the store, which may be a stranger's, and becomes part of a path."""
-    return bool(_NAME.fullmatch(writer))
+    return bool(re.fullmatch("[0-9a-f]{16}", writer))

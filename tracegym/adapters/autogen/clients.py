@@ -1,0 +1,48 @@
+"""Turns the calls of an AutoGen model client into steps."""
+
+from typing import Any
+
+from autogen_core.models import ChatCompletionClient, CreateResult
+
+from tracegym.adapters.autogen.conversion import model_name, output_of, request_of
+from tracegym.adapters.calls import ModelCall, calling_run
+from tracegym.adapters.runs import Run
+from tracegym.adapters.values import finish_reason_of
+from tracegym.adapters.watching import watch
+from tracegym.core.step import Usage
+
+
+def watch_client(client: ChatCompletionClient) -> None:
+    watch(client, "create", _begin_call, stream=False)
+    watch(client, "create_stream", _begin_call, stream=True)
+
+
+def _begin_call(client: Any, arguments: dict[str, Any]) -> "_CallWatcher | None":
+    run = calling_run()
+    return _CallWatcher(run, client, arguments) if run else None
+
+
+class _CallWatcher(ModelCall):
+    def __init__(self, run: Run, client: Any, arguments: dict[str, Any]) -> None:
+        super().__init__(run)
+        self._client, self._arguments = client, arguments
+        self._messages = list(arguments["0"] if "0" in arguments else arguments["messages"])
+
+    def see(self, item: Any) -> None:
+        if isinstance(item, CreateResult):
+            self.add_step(
+                request_of(self._client, self._messages, self._arguments),
+                output_of(item),
+                model=model_name(self._client, self._arguments),
+                finish_reason=finish_reason_of(item.finish_reason),
+                usage=_usage_of(item),
+            )
+
+    def close(self, error: BaseException | None) -> None:
+        """A call that failed has no output, and so is no step."""
+
+
+def _usage_of(result: CreateResult) -> Usage | None:
+    """AutoGen reports zeros when the server reported nothing."""
+    prompt, completion = result.usage.prompt_tokens, result.usage.completion_tokens
+    return Usage(prompt_tokens=prompt, completion_tokens=completion) if prompt or completion else None

@@ -1,0 +1,80 @@
+"""AutoGen's model requests and results as tracegym's nouns.
+
+A client's own settings, and what the OpenAI client makes of a request, are private: they are read only here.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from autogen_core import FunctionCall
+from autogen_core.models import (
+    AssistantMessage,
+    CreateResult,
+    FunctionExecutionResultMessage,
+    LLMMessage,
+    SystemMessage,
+)
+
+from tracegym.adapters.values import descends_from, json_value, named_tool, response_format_of, sampling_of
+from tracegym.core.message import Message, ToolCall
+from tracegym.core.step import Request
+from tracegym.core.wire import read_message
+
+
+def model_name(client: Any, arguments: Mapping[str, Any]) -> str:
+    return str(_settings(client, arguments).get("model") or type(client).__name__)
+
+
+def request_of(client: Any, messages: list[LLMMessage], arguments: Mapping[str, Any]) -> Request:
+    tools, choice = arguments.get("tools") or [], arguments.get("tool_choice", "auto")
+    wanted, settings = arguments.get("json_output"), _settings(client, arguments)
+    if descends_from(client, "autogen_ext.models.openai._openai_client"):
+        # It merges system messages and adds names, depending on the model and on its options.
+        extra = arguments.get("extra_create_args") or {}
+        sent = client._process_create_args(messages, tools, choice, wanted, extra)
+        wanted = sent.response_format or sent.create_args.get("response_format")
+        return Request(
+            messages=[read_message(message) for message in sent.messages],
+            tools=json_value(sent.tools),
+            tool_choice=sent.create_args.get("tool_choice"),
+            response_format=response_format_of(wanted, by_openai=True),
+            sampling=sampling_of(sent.create_args),
+        )
+    wanted = {"type": "json_object"} if wanted is True else wanted or settings.get("response_format")
+    schemas = [tool if isinstance(tool, Mapping) else tool.schema for tool in tools]
+    return Request(
+        messages=[each for message in messages for each in _messages_of(message)],
+        tools=[{"type": "function", "function": json_value(schema)} for schema in schemas],
+        tool_choice=(choice if isinstance(choice, str) else named_tool(choice.name)) if tools else None,
+        response_format=response_format_of(wanted, by_openai=False),
+        sampling=sampling_of({**(settings.get("options") or {}), **settings}),
+    )
+
+
+def output_of(result: CreateResult | AssistantMessage) -> Message:
+    """AutoGen's `thought` is the text beside tool calls, or else the reasoning behind a text reply."""
+    if isinstance(result.content, str):
+        return Message(role="assistant", content=result.content, reasoning=result.thought or None)
+    return Message(role="assistant", content=result.thought or None, tool_calls=_calls_of(result.content))
+
+
+def _settings(client: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {**(getattr(client, "_create_args", None) or {}), **(arguments.get("extra_create_args") or {})}
+
+
+def _calls_of(calls: list[FunctionCall]) -> list[ToolCall]:
+    return [ToolCall(id=call.id or "", name=call.name, arguments=call.arguments) for call in calls]
+
+
+def _messages_of(message: LLMMessage) -> Iterator[Message]:
+    if isinstance(message, SystemMessage):
+        yield Message(role="system", content=message.content)
+    elif isinstance(message, AssistantMessage):
+        yield output_of(message)
+    elif isinstance(message, FunctionExecutionResultMessage):
+        for result in message.content:
+            yield Message(role="tool", content=result.content, tool_call_id=result.call_id)
+    else:
+        parts = [message.content] if isinstance(message.content, str) else message.content
+        content = [part if isinstance(part, str) else part.to_openai_format() for part in parts]
+        yield read_message({"role": "user", "content": content, "name": message.source})

@@ -1,0 +1,148 @@
+"""Records an AutoGen agent or team, in place.
+
+AutoGen has no callbacks, and its log events leave out tools when streaming and all of a custom client's
+calls. So the methods that start a run, and those of each model client, are watched on the objects themselves.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from autogen_agentchat.base import ChatAgent, Response, TaskResult, Team
+from autogen_agentchat.messages import (
+    BaseChatMessage,
+    HandoffMessage,
+    StopMessage,
+    ToolCallExecutionEvent,
+    ToolCallRequestEvent,
+)
+from autogen_core.models import ChatCompletionClient
+from autogen_core.tools import BaseTool, Workbench
+
+from tracegym.adapters.autogen.clients import watch_client
+from tracegym.adapters.episodes import place_of, task_of
+from tracegym.adapters.reach import reachable, referred_to_by
+from tracegym.adapters.runs import Run, current_run, enclosing, guarded
+from tracegym.adapters.watching import setting, watch
+from tracegym.core.episode import Sink
+from tracegym.core.errors import InputError
+from tracegym.core.trajectory import ToolResult
+
+#: An event passes through every agent and team above its source, and is recorded by the first.
+_recorded_events: WeakKeyDictionary[Run, set[str]] = WeakKeyDictionary()
+
+
+def record(agent: Any, sink: Sink) -> Any:
+    if not isinstance(agent, ChatAgent | Team):
+        raise InputError(f"Cannot record a {type(agent).__name__}. Pass an AutoGen agent or team.")
+    _watch_runs(agent).sinks.setdefault(place_of(sink), sink)
+    _watch_parts(agent)
+    return agent
+
+
+def _held_by(part: Any) -> Iterable[Any]:
+    """Teams and agents keep their parts private, so they are found by type and never by name."""
+    values = list(getattr(part, "__dict__", {}).values())
+    if isinstance(part, BaseTool):
+        return [*values, *(each for value in values for each in referred_to_by(value))]
+    return values
+
+
+def _watch_parts(agent: Any) -> list["_Runs"]:
+    members = []
+    for part in reachable(agent, (ChatAgent, Team, ChatCompletionClient, BaseTool, Workbench), _held_by):
+        if isinstance(part, ChatCompletionClient):
+            watch_client(part)
+        elif isinstance(part, ChatAgent | Team) and part is not agent:
+            members.append(_watch_runs(part))
+    return members
+
+
+def _watch_runs(agent: Any) -> "_Runs":
+    runs = watch(agent, "run", _Runs(), stream=False)
+    assert isinstance(runs, _Runs)
+    for name in ("run_stream", "on_messages", "on_messages_stream"):
+        if hasattr(agent, name):
+            watch(agent, name, runs, stream=name.endswith("_stream"))
+    return runs
+
+
+class _Runs:
+    """Begins the runs of one agent or team. A member has no sinks, and is recorded only within a run."""
+
+    def __init__(self) -> None:
+        self.sinks: dict[Hashable, Sink] = {}
+        #: A runtime that the user started does not pass the team's context on to its members.
+        self.team_run: Run | None = None
+
+    def __call__(self, agent: Any, arguments: dict[str, Any]) -> "_RunWatcher | None":
+        within = enclosing()
+        if not isinstance(within, Run) and self.team_run and not self.team_run.finished:
+            within = self.team_run
+        if not self.sinks and not isinstance(within, Run):
+            return None
+        given = arguments.get("task") or arguments.get("0") or arguments.get("messages")
+        run = Run(within, list(self.sinks.values()), task_of(_prompt_of(given)), agent.name)
+        if not (isinstance(within, Run) and within.agent == agent.name):
+            with guarded(f"the parts of {agent.name}"):  # they may have changed since the last run
+                for member in _watch_parts(agent):
+                    if not getattr(agent, "_embedded_runtime", True):
+                        member.team_run = run
+        return _RunWatcher(run)
+
+
+def _prompt_of(given: Any) -> str:
+    messages = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+    last = messages[-1] if messages else None
+    if isinstance(last, BaseChatMessage):
+        return last.to_model_text()
+    return last if isinstance(last, str) else ""
+
+
+class _RunWatcher:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._arguments: dict[tuple[str, str], str] = {}
+
+    def inside(self) -> Any:
+        return setting(current_run, self._run)
+
+    def see(self, item: Any) -> None:
+        if isinstance(item, Response):
+            for event in item.inner_messages or []:
+                self.see(event)
+            self._end([item.chat_message])
+        elif isinstance(item, TaskResult):
+            self._end(item.messages)
+        elif isinstance(item, ToolCallRequestEvent):
+            self._arguments |= {(item.source, call.id): call.arguments for call in item.content}
+        elif isinstance(item, ToolCallExecutionEvent):
+            self._add_results(item)
+
+    def close(self, error: BaseException | None) -> None:
+        self._run.close(error)
+
+    def _add_results(self, event: ToolCallExecutionEvent) -> None:
+        recorded = _recorded_events.setdefault(self._run.root, set())
+        if event.id in recorded:
+            return
+        recorded.add(event.id)
+        for each in event.content:
+            result = ToolResult(
+                call_id=each.call_id,
+                name=each.name,
+                arguments=self._arguments.get((event.source, each.call_id), "{}"),
+                content=each.content,
+                is_error=bool(each.is_error),
+                agent=event.source,
+            )
+            self._run.episode.add_tool_result(result)
+
+    def _end(self, messages: Sequence[Any]) -> None:
+        said = [each for each in messages if isinstance(each, BaseChatMessage) and each.source != "user"]
+        # A GraphFlow signs off with a StopMessage of its own.
+        said = [each for each in said if not isinstance(each, StopMessage)] or said
+        if said and isinstance(said[-1], HandoffMessage) and said[-1].target == "user":
+            self._run.end("paused", error="Handed off to the user.")
+        else:
+            self._run.end(answer=said[-1].to_text() if said else None)

@@ -1,0 +1,138 @@
+"""LangChain's messages, call parameters and graph states as tracegym's nouns."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, ChatMessage, ToolMessage, convert_to_messages
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from langgraph.types import Command
+from pydantic import BaseModel
+
+from tracegym.adapters.episodes import task_of
+from tracegym.adapters.values import json_text, json_value, named_tool, response_format_of, sampling_of
+from tracegym.core.message import Message
+from tracegym.core.step import Request
+from tracegym.core.task import Task
+from tracegym.core.wire import read_message
+
+_ROLES = {
+    "human": "user",
+    "HumanMessageChunk": "user",
+    "function": "tool",
+    "tool": "tool",
+    "system": "system",
+}
+#: Providers repeat these in a message's content; they are read from its other fields.
+_NOT_CONTENT = {"tool_use", "tool_call", "invalid_tool_call", "function_call", "thinking", "reasoning"}
+
+
+def message_of(message: BaseMessage, raw_arguments: Mapping[str, str] | None = None) -> Message:
+    """A message of the history. Give `raw_arguments`, by call id, for one that the model just wrote."""
+    content: Any = message.content
+    if isinstance(content, list):
+        content = json_value([each for each in content if isinstance(each, str) or _is_content(each)])
+    body: dict[str, Any] = {"content": content, "name": message.name}
+    if isinstance(message, AIMessage):
+        raw = raw_arguments or {}
+        calls = [(call, json_text(call["args"])) for call in message.tool_calls]
+        broken = [(call, call["args"] or "") for call in message.invalid_tool_calls]
+        body["role"] = "assistant"
+        body["tool_calls"] = [
+            {
+                "id": call["id"],
+                "function": {"name": call["name"] or "", "arguments": raw.get(call["id"] or "") or text},
+            }
+            for call, text in [*calls, *broken]
+        ]
+        # Reasoning that is kept beside the content is not sent back to the model.
+        if raw_arguments is not None or isinstance(message.content, list):
+            thoughts = [block for block in message.content_blocks if block["type"] == "reasoning"]
+            body["reasoning_content"] = "".join(block.get("reasoning", "") for block in thoughts)
+    elif isinstance(message, ToolMessage):
+        body |= {"role": "tool", "tool_call_id": message.tool_call_id, "name": None}
+    else:
+        role = message.role if isinstance(message, ChatMessage) else message.type
+        body["role"] = role if role in ("assistant", "developer") else _ROLES.get(role, "user")
+    return read_message(body)
+
+
+def _is_content(block: Mapping[str, Any]) -> bool:
+    return block.get("type") not in _NOT_CONTENT
+
+
+def request_of(
+    messages: Sequence[BaseMessage], given: Mapping[str, Any], metadata: Mapping[str, Any]
+) -> Request:
+    """`given` is what the model class reports of the call; the metadata has what every class must report."""
+    standard = {name: metadata.get(f"ls_{name}") for name in ("temperature", "max_tokens", "stop")}
+    by_openai = "openai" in str(given.get("_type"))
+    return Request(
+        messages=[message_of(message) for message in messages],
+        tools=[_tool_of(tool) for tool in given.get("tools") or []],
+        tool_choice=_choice_of(given.get("tool_choice")),
+        response_format=response_format_of(given.get("response_format"), by_openai=by_openai),
+        sampling=sampling_of(standard | {name: each for name, each in given.items() if each is not None}),
+    )
+
+
+def _tool_of(tool: Any) -> Any:
+    """A dict with a type or no name is OpenAI's form already, or a provider's built-in tool."""
+    if isinstance(tool, Mapping) and ("type" in tool or not tool.keys() & {"name", "title", "toolSpec"}):
+        return json_value(tool)
+    return json_value(convert_to_openai_tool(tool))
+
+
+def _choice_of(choice: Any) -> Any:
+    if isinstance(choice, Mapping):
+        if choice.get("type") == "tool":
+            return named_tool(choice["name"])
+        if choice.get("type") not in ("auto", "any", "none"):
+            return json_value(choice)
+        choice = choice["type"]
+    if choice is True or choice == "any":
+        return "required"
+    if not choice:
+        return None
+    return choice if choice in ("auto", "none", "required") else named_tool(str(choice))
+
+
+def messages_in(state: Any) -> list[Any]:
+    """The messages of a graph's state, of a node's update, or of a list of either."""
+    if isinstance(state, Command):
+        return messages_in(state.update)
+    if isinstance(state, list):
+        return [
+            each
+            for item in state
+            for each in (messages_in(item) if isinstance(item, Command | dict) else [item])
+        ]
+    if isinstance(state, BaseMessage):
+        return [state]
+    held = state.get("messages", []) if isinstance(state, Mapping) else getattr(state, "messages", [])
+    return held if isinstance(held, list) else [held]
+
+
+def task_in(inputs: Any) -> Task | None:
+    if isinstance(inputs, str):
+        return task_of(inputs)
+    if isinstance(inputs, Command) or not inputs or inputs == {"input": ""}:  # resumed, or not known yet
+        return None
+    try:
+        messages = convert_to_messages(inputs if isinstance(inputs, list) else messages_in(inputs))
+    except (ValueError, NotImplementedError):  # a state whose "messages" are not chat messages
+        messages = []
+    if not messages:
+        return task_of(structured=json_value(inputs))
+    asked = [message for message in messages if message.type == "human"]
+    return task_of(str(asked[-1].text)) if asked else None
+
+
+def answer_in(outputs: Any) -> str | None:
+    if outputs is None or isinstance(outputs, str):
+        return outputs
+    if isinstance(outputs, Mapping) and (structured := outputs.get("structured_response")) is not None:
+        return structured.model_dump_json() if isinstance(structured, BaseModel) else json_text(structured)
+    messages = messages_in(outputs)
+    if messages and isinstance(messages[-1], BaseMessage):
+        return None if messages[-1].type == "human" else str(messages[-1].text)
+    return json_text(outputs)

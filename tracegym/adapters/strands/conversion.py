@@ -1,0 +1,151 @@
+"""Strands' model requests, stream events and tool results as tracegym's nouns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tracegym.adapters.values import (
+    descends_from,
+    finish_reason_of,
+    json_text,
+    json_value,
+    named_tool,
+    response_format_of,
+    sampling_of,
+)
+from tracegym.core.message import Message, ToolCall
+from tracegym.core.step import Request, Usage
+from tracegym.core.wire import read_message
+
+Block = Mapping[str, Any]
+_NOT_CONTENT = {"toolUse", "toolResult", "reasoningContent", "cachePoint"}
+
+
+def model_name(model: Any) -> str:
+    return str(_settings(model).get("model_id") or type(model).__name__)
+
+
+def request_of(model: Any, messages: Sequence[Block], given: Mapping[str, Any]) -> Request:
+    """`given` has the other arguments of `Model.stream`, by name."""
+    settings, by_openai = _settings(model), descends_from(model, "strands.models.openai")
+    system = given.get("system_prompt_content") or [{"text": given.get("system_prompt")}]
+    history = [each for message in messages for each in _messages_of(message)]
+    if by_openai:  # its client leaves old reasoning out
+        history = [each.model_copy(update={"reasoning": None}) for each in history]
+    wanted = given.get("structured_output_model") or settings.get("response_format")
+    return Request(
+        messages=[Message(role="system", content=each["text"]) for each in system if each.get("text")]
+        + history,
+        tools=[_tool_of(spec) for spec in given.get("tool_specs") or []],
+        tool_choice=settings.get("tool_choice") or _choice_of(given.get("tool_choice")),
+        response_format=response_format_of(wanted, by_openai=by_openai),
+        sampling=sampling_of(settings),
+    )
+
+
+def text_of(blocks: Sequence[Block]) -> str:
+    texts = [json_text(block["json"]) if "json" in block else block.get("text") for block in blocks]
+    return "\n".join(text for text in texts if text is not None)
+
+
+class Reply:
+    """A reply, put together from the model's stream. Strands itself keeps only parsed arguments."""
+
+    def __init__(self) -> None:
+        self.stopped = False
+        self.finish_reason: str | None = None
+        self.usage: Usage | None = None
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._calls: list[tuple[dict[str, Any], list[str]]] = []
+        self._in_call = False
+
+    def add(self, event: Block) -> None:
+        if use := event.get("contentBlockStart", {}).get("start", {}).get("toolUse"):
+            self._calls.append((dict(use), []))
+            self._in_call = True
+        delta = event.get("contentBlockDelta", {}).get("delta", {})
+        if use := delta.get("toolUse"):
+            if not self._in_call:  # some providers name the call in its first delta
+                self._calls.append((dict(use), []))
+                self._in_call = True
+            self._calls[-1][1].append(use.get("input") or "")
+        self._text.append(delta.get("text") or "")
+        self._reasoning.append(delta.get("reasoningContent", {}).get("text") or "")
+        if "contentBlockStop" in event:
+            self._in_call = False
+        if "messageStop" in event:
+            self.stopped, self.finish_reason = True, finish_reason_of(event["messageStop"].get("stopReason"))
+        if usage := event.get("metadata", {}).get("usage"):
+            self.usage = Usage(
+                prompt_tokens=usage.get("inputTokens") or 0, completion_tokens=usage.get("outputTokens") or 0
+            )
+
+    @property
+    def message(self) -> Message:
+        calls = [
+            ToolCall(
+                id=use.get("toolUseId") or "", name=use.get("name") or "", arguments="".join(text) or "{}"
+            )
+            for use, text in self._calls
+        ]
+        content, reasoning = "".join(self._text) or (None if calls else ""), "".join(self._reasoning)
+        return Message(role="assistant", content=content, reasoning=reasoning or None, tool_calls=calls)
+
+
+def _settings(model: Any) -> dict[str, Any]:
+    config = model.get_config()
+    config = config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
+    return {**config, **(config.get("params") or {})}
+
+
+def _tool_of(spec: Block) -> dict[str, Any]:
+    function = {
+        "name": spec["name"],
+        "description": spec.get("description", ""),
+        "parameters": json_value(spec["inputSchema"]["json"]),
+    }
+    return {"type": "function", "function": function}
+
+
+def _choice_of(choice: Block | None) -> str | dict[str, Any] | None:
+    if not choice:
+        return None
+    return (
+        named_tool(choice["tool"]["name"]) if "tool" in choice else "required" if "any" in choice else "auto"
+    )
+
+
+def _messages_of(message: Block) -> Iterator[Message]:
+    """Strands keeps tool results inside a user message; here each is a message of its own."""
+    blocks = message["content"]
+    for result in (block["toolResult"] for block in blocks if "toolResult" in block):
+        media = [_part_of(block) for block in result["content"] if not block.keys() & {"text", "json"}]
+        content = text_of(result["content"])
+        yield Message(role="tool", content=content, tool_call_id=result["toolUseId"], attachments=media)
+    parts = [_part_of(block) for block in blocks if not block.keys() & _NOT_CONTENT]
+    calls = [
+        {"id": use["toolUseId"], "function": {"name": use["name"], "arguments": json_text(use["input"])}}
+        for use in (block["toolUse"] for block in blocks if "toolUse" in block)
+    ]
+    thoughts = [block.get("reasoningContent", {}).get("reasoningText", {}).get("text") for block in blocks]
+    if parts or calls:
+        reasoning = "".join(thought for thought in thoughts if thought)
+        body = {
+            "role": message["role"],
+            "content": parts,
+            "tool_calls": calls,
+            "reasoning_content": reasoning,
+        }
+        yield read_message(body)
+
+
+def _part_of(block: Block) -> dict[str, Any]:
+    if "text" in block:
+        return {"type": "text", "text": block["text"]}
+    part = json_value(block)
+    if data := part.get("image", {}).get("source", {}).get("bytes"):
+        return {
+            "type": "image_url",
+            "image_url": {"url": f"data:image/{part['image']['format']};base64,{data}"},
+        }
+    return {"type": next(iter(part), "unknown"), **part}

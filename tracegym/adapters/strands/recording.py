@@ -1,0 +1,169 @@
+"""Records a Strands agent, Graph or Swarm, in place.
+
+Hooks do not say how a run failed, and middleware sees a request before Strands has finished changing it and
+a reply after its arguments were parsed. So `stream_async`, through which every run goes, and the model's
+`stream` are watched on the objects themselves. `agent.messages` is never read: it is trimmed.
+"""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from pydantic import BaseModel
+from strands import Agent
+from strands.agent import AgentResult
+from strands.hooks import AfterToolCallEvent, HookOrder
+from strands.middleware import InvokeModelContext, InvokeModelStage
+from strands.multiagent.base import MultiAgentBase, MultiAgentResult, Status
+from strands.types.tools import AgentTool
+
+from tracegym.adapters.calls import calling_run
+from tracegym.adapters.episodes import place_of, task_of
+from tracegym.adapters.reach import reachable, referred_to_by
+from tracegym.adapters.runs import Run, current_run, enclosing, guarded
+from tracegym.adapters.strands.clients import watch_client
+from tracegym.adapters.strands.conversion import text_of
+from tracegym.adapters.values import json_text
+from tracegym.adapters.watching import setting, watch
+from tracegym.core.episode import Sink
+from tracegym.core.errors import InputError
+from tracegym.core.trajectory import ToolResult
+
+
+def record(agent: Any, sink: Sink) -> Any:
+    if not isinstance(agent, Agent | MultiAgentBase):
+        raise InputError(
+            f"Cannot record a {type(agent).__name__}. Pass a Strands Agent, Swarm or built Graph."
+        )
+    _watch_runs(agent).sinks.setdefault(place_of(sink), sink)
+    return agent
+
+
+def _held_by(part: Any) -> Iterable[Any]:
+    if isinstance(part, Agent):
+        return list(part.tool_registry.registry.values())
+    values = list(getattr(part, "__dict__", {}).values())
+    if isinstance(part, AgentTool):
+        return [*values, *(each for value in values for each in referred_to_by(value))]
+    return [*values, *(getattr(node, "executor", None) for node in getattr(part, "nodes", {}).values())]
+
+
+def _watch_runs(agent: Any) -> "_Runs":
+    fresh = _Runs()
+    runs = watch(agent, "stream_async", fresh, stream=True)
+    assert isinstance(runs, _Runs)
+    if runs is fresh and isinstance(agent, Agent):
+        watch(agent, "structured_output_async", runs, stream=False)
+        agent.add_middleware(InvokeModelStage.Input, _watch_chosen_model)
+        # Last, because other hooks may rewrite the result.
+        agent.hooks.add_callback(AfterToolCallEvent, _add_tool_result, order=HookOrder.SDK_LAST)
+    elif runs is fresh:  # a user's own orchestrator need not stream
+        watch(agent, "invoke_async", runs, stream=False)
+    return runs
+
+
+def _watch_chosen_model(context: InvokeModelContext) -> InvokeModelContext:
+    """A router picks the model for each call."""
+    with guarded(f"the model of {context.agent.name}"):
+        watch_client(context.model)
+    return context
+
+
+class _Runs:
+    """Begins the runs of one agent. A sub-agent has no sinks, and is recorded only within a run."""
+
+    def __init__(self) -> None:
+        self.sinks: dict[Hashable, Sink] = {}
+
+    def __call__(self, agent: Any, arguments: dict[str, Any]) -> "_RunWatcher | None":
+        within = enclosing()
+        if not self.sinks and not isinstance(within, Run):
+            return None
+        task = task_of(_prompt_of(arguments.get("prompt", arguments.get("task"))))
+        run = Run(within, list(self.sinks.values()), task, getattr(agent, "name", ""))
+        with guarded(f"the parts of {type(agent).__name__}"):  # they may have changed since the last run
+            if isinstance(agent, Agent):
+                watch_client(agent.model)
+            for part in reachable(agent, (Agent, MultiAgentBase, AgentTool), _held_by):
+                if not isinstance(part, AgentTool):
+                    _watch_runs(part)
+        return _RunWatcher(run)
+
+
+def _prompt_of(given: Any) -> str:
+    """A prompt is text, content blocks or whole messages."""
+    if not isinstance(given, list):
+        return given if isinstance(given, str) else ""
+    blocks = [each for each in given if isinstance(each, dict)]
+    asked = [each.get("content", []) for each in blocks if each.get("role") == "user"]
+    return text_of(asked[-1] if asked else blocks)
+
+
+class _RunWatcher:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def inside(self) -> Any:
+        return setting(current_run, self._run)
+
+    def see(self, item: Any) -> None:
+        # Deltas carry the user's invocation state, which may have a "result" of its own.
+        result = item.get("result") if isinstance(item, dict) and "delta" not in item else item
+        if isinstance(result, AgentResult):
+            self._end_agent(result)
+        elif isinstance(result, MultiAgentResult):
+            self._end_team(result)
+        elif isinstance(result, BaseModel):
+            self._run.end(answer=result.model_dump_json())
+
+    def close(self, error: BaseException | None) -> None:
+        self._run.close(error)
+
+    def _end_agent(self, result: AgentResult) -> None:
+        cause = f"Strands stopped the run: {result.stop_reason}."
+        if result.stop_reason in ("interrupt", "checkpoint"):
+            self._run.end("paused", error=cause)
+        elif result.stop_reason == "cancelled":
+            self._run.end("interrupted", error=cause)
+        elif result.stop_reason.startswith("limit_"):
+            self._run.end("truncated", error=cause)
+        else:
+            self._run.end(answer=_answer_of(result))
+
+    def _end_team(self, result: MultiAgentResult) -> None:
+        if result.status is Status.INTERRUPTED:
+            self._run.end("paused", error="Strands stopped the run: interrupt.")
+        elif result.status is Status.FAILED:
+            failed = [
+                f"{name}: {node}" for name, node in result.results.items() if node.status is Status.FAILED
+            ]
+            self._run.end("agent_error", error="; ".join(failed) or "Strands reports that the run failed.")
+        else:
+            self._run.end(answer=_answer_of(result))
+
+
+def _answer_of(result: Any) -> str | None:
+    """The answer of a Graph or Swarm is that of the last node to run."""
+    if isinstance(result, MultiAgentResult):
+        order = getattr(result, "execution_order", None) or getattr(result, "node_history", [])
+        names = [node.node_id for node in order if node.node_id in result.results] or list(result.results)
+        return _answer_of(result.results[names[-1]].result) if names else None
+    if not isinstance(result, AgentResult):
+        return None
+    if result.structured_output is not None:
+        return result.structured_output.model_dump_json()
+    return str(result).removesuffix("\n")
+
+
+def _add_tool_result(event: AfterToolCallEvent) -> None:
+    with guarded("a tool result"):
+        if run := calling_run():
+            result = ToolResult(
+                call_id=event.tool_use["toolUseId"],
+                name=event.tool_use["name"],
+                arguments=json_text(event.tool_use["input"]),
+                content=text_of(event.result["content"]),
+                is_error=event.result["status"] == "error",
+                agent=event.agent.name,
+                seconds=event.duration,
+            )
+            run.episode.add_tool_result(result)

@@ -1,0 +1,81 @@
+"""Brings values that each provider spells in its own way to the form that a step stores."""
+
+import base64
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from tracegym.core.step import Sampling
+from tracegym.core.wire import read_sampling
+
+_SETTINGS = {
+    "max_output_tokens": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "num_predict": "max_tokens",
+    "stop_sequences": "stop",
+}
+_FINISH_REASONS = {
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "tool_use": "tool_calls",
+    "function_calls": "tool_calls",
+    "max_tokens": "length",
+    "content_filtered": "content_filter",
+}
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=_plain)
+
+
+def json_value(value: Any) -> Any:
+    """A copy that any store can hold, and that the agent's later changes do not touch."""
+    return json.loads(json_text(value))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, BaseModel):
+        return value.model_dump()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return dict(value) if isinstance(value, Mapping) else str(value)
+
+
+def sampling_of(settings: Mapping[str, Any]) -> Sampling:
+    """Only sampling settings are taken: the rest of a client's settings may hold its key."""
+    given = {**settings, **(settings.get("extra_body") or {})}
+    return read_sampling(
+        {_SETTINGS.get(name, name): each for name, each in given.items() if each is not None}
+    )
+
+
+def finish_reason_of(reason: Any) -> str | None:
+    name = str(reason or "unknown").lower()
+    return None if name == "unknown" else _FINISH_REASONS.get(name, name)
+
+
+def named_tool(name: str) -> dict[str, Any]:
+    """The `tool_choice` that forces one tool."""
+    return {"type": "function", "function": {"name": name}}
+
+
+def response_format_of(wanted: Any, *, by_openai: bool) -> dict[str, Any] | None:
+    """OpenAI's client tightens the schema of a pydantic class before it sends it."""
+    if not (isinstance(wanted, type) and issubclass(wanted, BaseModel)):
+        return json_value(wanted) if isinstance(wanted, Mapping) else None
+    schema: dict[str, Any] = {"name": wanted.__name__, "schema": wanted.model_json_schema()}
+    if by_openai:
+        from openai import pydantic_function_tool
+
+        schema |= {"schema": pydantic_function_tool(wanted)["function"]["parameters"], "strict": True}
+    return {"type": "json_schema", "json_schema": schema}
+
+
+def descends_from(instance: object, module: str) -> bool:
+    """`isinstance` for a class whose package may not be installed."""
+    return any(ancestor.__module__ == module for ancestor in type(instance).__mro__)

@@ -1,6 +1,7 @@
 """JSONL traces that were cut off, saved again, or never were traces."""
 
 import json
+import re
 
 import pytest
 
@@ -43,6 +44,9 @@ SAVED = {
     "blank lines": lambda text: ("\n" + text.replace("\n", " \n\t\n")).encode(),
     "no last newline": lambda text: text.rstrip().encode(),
     "joined with itself": lambda text: text.encode("utf-8-sig") * 2,
+    "whole numbers with a point": lambda text: (
+        re.sub(r"(?<=[:,\[])(\d+)(?=[,\]])", r"\1.0", text).replace("[1.0,1.0,true", "[1,1.0,true").encode()
+    ),
     "respaced": lambda text: "\n".join(json.dumps(json.loads(line)) for line in text.splitlines()).encode(),
 }
 
@@ -54,11 +58,9 @@ def test_a_trace_reads_the_same_however_it_was_saved(path, way):
     assert read(path) == [investigation()]
 
 
-@pytest.mark.parametrize("kept", [1, 5, 40, -4, -2])
+@pytest.mark.parametrize("kept", [1, 40, -2])
 def test_a_cut_off_line_is_named_and_appending_loses_nothing_more(path, kept):
-    begin(
-        JsonlRecorder(path), run("cut", started_at=2e9, steps=[step(), step(model="é", output=step().output)])
-    )
+    begin(JsonlRecorder(path), run("cut", started_at=2e9, steps=[step(), step()]))
     *whole, last = path.read_bytes().splitlines(keepends=True)
     path.write_bytes(b"".join(whole) + last[:kept])
     expected = [investigation(), run("cut", started_at=2e9, steps=[step()], status="interrupted")]
@@ -67,6 +69,14 @@ def test_a_cut_off_line_is_named_and_appending_loses_nothing_more(path, kept):
     play(JsonlRecorder(path), run("next", started_at=3e9))
     with pytest.warns(TracegymWarning, match="Line 9 "):
         assert read(path) == [*expected, run("next", started_at=3e9)]
+
+
+def test_a_line_cut_at_any_byte_is_skipped(path):
+    line = path.read_bytes().splitlines()[1].replace(b"Look", b"\\u0000\\n")
+    path.write_bytes(b"\n".join(line[:length] for length in range(1, len(line))))
+    with pytest.warns(TracegymWarning, match="is cut off") as warnings:
+        assert read(path) == []
+    assert len(warnings) == len(line) - 1
 
 
 def test_a_first_line_cut_inside_a_character_can_be_appended_to(path):
@@ -89,6 +99,8 @@ def test_a_lost_line_is_reported_and_no_step_gets_a_wrong_history(path, line, st
     [
         (b'"tracegym":1', b'"tracegym":2', "Line 1 .* version 2.*Upgrade"),
         (b'"event":"end"', b'"event":"over"', "Line 6 .*event"),
+        (b"}\n", b"},\n", "Line 1 .*Extra data"),
+        (b"}\n", b",}\n", "Line 1 .*column"),
         (b'"index":1,', b"", "Line 3 .*index"),
         (b'"role":"system"', b'"role":"boss"', "Line 2 .*role"),
         (b"[[0,2]", b"[[0,9]", "Line 3 .*copies 0:9"),
@@ -107,7 +119,6 @@ def test_a_wrong_event_is_refused_with_its_line(path, old, new, cause):
         (b"my notes", "not a tracegym event"),
         (b'{"messages": []}\n', "not a tracegym event"),
         (b'{\n  "a": 1\n}', "not a tracegym event"),
-        (b"{", None),
         (b"\x89PNG\0\xff", "not a tracegym event"),
         (b'{"tracegym":2}\n', "Upgrade"),
         ("\n".encode("utf-16"), "UTF-16"),
@@ -115,11 +126,8 @@ def test_a_wrong_event_is_refused_with_its_line(path, old, new, cause):
 )
 def test_the_recorder_appends_only_to_a_trace(path, content, cause):
     path.write_bytes(content)
-    if cause is None:
+    with pytest.raises(InputError, match=cause):
         JsonlRecorder(path)
-    else:
-        with pytest.raises(InputError, match=cause):
-            JsonlRecorder(path)
     assert path.read_bytes() == content
 
 

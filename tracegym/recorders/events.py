@@ -1,6 +1,7 @@
 """The lines of a JSONL trace, read however an editor or a shell has saved them."""
 
 import io
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -52,7 +53,7 @@ def read_events(path: Path, *, quiet: bool = False) -> Iterator[tuple[int, Event
                     if event := _parse(text, f"Line {number} of {path}"):
                         yield number, event
                     elif not quiet:
-                        warn(f"Line {number} of {path} is cut off or broken, and was skipped.")
+                        warn(f"Line {number} of {path} is cut off, and was skipped.")
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
 
@@ -60,9 +61,11 @@ def read_events(path: Path, *, quiet: bool = False) -> Iterator[tuple[int, Event
 def _parse(text: str, where: str) -> Event | None:
     try:
         value = exact.loads(text)
-    except MALFORMED:
+    except MALFORMED as error:
         if text.startswith(_OPENING) or _OPENING.startswith(text):
-            return None
+            if _ends_early(error):
+                return None
+            raise malformed(where, error) from error
         value = None
     if not isinstance(value, dict) or "tracegym" not in value:
         raise InputError(
@@ -84,6 +87,13 @@ def _parse(text: str, where: str) -> Event | None:
     except MALFORMED as error:
         raise malformed(where, error) from error
     return event
+
+
+def _ends_early(error: Exception) -> bool:
+    """Whether a line is only the start of one. Any other fault is an edit, which its author can put right."""
+    if not isinstance(error, json.JSONDecodeError) or error.msg == "Extra data":
+        return False
+    return error.msg.startswith("Unterminated string") or not set(error.doc[error.pos :]) & set(",]}")
 
 
 def malformed(where: str, error: Exception) -> InputError:

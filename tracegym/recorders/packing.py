@@ -38,7 +38,7 @@ def _core_kind(kind: type[Noun]) -> type[Noun]:
 
 
 def _readable(noun: Noun, without: Mapping[str, Any]) -> Noun:
-    """What could not be read back must not be written: `model_copy` checks nothing, and subclasses add fields."""
+    """Only what can be read back is written: `model_copy` checks nothing, and subclasses add fields."""
     kind, values = _core_kind(type(noun)), {**vars(noun), **without}
     if extra := sorted(values.keys() - kind.model_fields.keys()):
         warn(

@@ -31,8 +31,8 @@ async def echo(arguments):
     return json.dumps(arguments)
 
 
-def tool(function=echo, name="echo", description="Say it back.\n\n  Twice. "):
-    return Tool(name, description, PARAMETERS, function)
+def tool(function=echo):
+    return Tool("echo", "Say it back.\n\n  Twice. ", PARAMETERS, function)
 
 
 def calls(*arguments, content=None, name="echo"):
@@ -56,7 +56,8 @@ def test_a_conversation_gives_the_same_requests_as_the_plain_loop(framework, sys
     async def nothing(_):
         return ""
 
-    tools = [tool(), tool(nothing, "nothing", "")]
+    nested = {"$defs": {"U": {"enum": ["c"], "title": "U"}}, "properties": {"unit": {"$ref": "#/$defs/U"}}}
+    tools = [tool(), Tool("nothing", "", nested, nothing)]
     script = in_turn(
         calls({"title": "a\nb"}, {"n": "wrong type", "extra": None}, content="Looking. \n"),
         calls({}, name="nothing"),
@@ -204,3 +205,10 @@ def test_more_episodes_than_pool_threads_wait_on_their_models_together(framework
         return await asyncio.gather(*(episode(framework, model) for model in models))
 
     assert asyncio.run(main()) == [str(n) for n in range(40)]
+
+
+@pytest.mark.parametrize("framework", ["plain", "autogen", "strands"])
+def test_arguments_that_are_not_an_object_never_reach_the_tool(framework):
+    model = ScriptedModel(in_turn(calls([1]), say("done")))
+    run(framework, model, [tool()])
+    assert model.requests[1].messages[-1].content == "Error: the arguments are not a JSON object."

@@ -31,7 +31,7 @@ _QUIET = logging.NullHandler()
 _SECONDS_TO_STOP = 2
 
 
-class _Tool(BaseTool[BaseModel, str]):
+class _Tool(BaseTool[BaseModel, Any]):
     def __init__(self, source: Tool) -> None:
         super().__init__(RootModel[Any], str, source.name, source.description)
         self._source = source
@@ -64,7 +64,7 @@ class AutoGenAdapter:
 
     def model(self, model: Model) -> OpenAIChatCompletionClient:
         transport = Transport(model)
-        options = transport.options | {"http_client": transport.async_client()}
+        options: dict[str, Any] = transport.options | {"http_client": transport.async_client()}
         return OpenAIChatCompletionClient(model=transport.name, model_info=_ABILITIES.copy(), **options)
 
     def tools(self, tools: Sequence[Tool]) -> list[Any]:
@@ -97,6 +97,7 @@ class AutoGenAdapter:
 
 
 async def _stop(work: asyncio.Future[Any], token: CancellationToken) -> None:
+    work.add_done_callback(lambda done: done.cancelled() or done.exception())  # or asyncio logs it
     token.cancel()
     work.cancel()
     try:

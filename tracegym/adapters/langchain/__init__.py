@@ -1,9 +1,10 @@
 """LangChain agents and LangGraph graphs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from langchain.agents import create_agent
+from langchain.agents.middleware import AgentMiddleware, ModelRequest
 from langchain_core.messages import BaseMessage, HumanMessage, convert_to_messages
 from langchain_core.tools import BaseTool
 from langchain_openai import ChatOpenAI
@@ -27,6 +28,17 @@ class _Tool(BaseTool):
 
     async def _arun(self, /, **arguments: Any) -> str:
         return await self.source.call(arguments)
+
+
+class _ExactSchemas(AgentMiddleware):
+    """Sends each schema as it was written: LangChain would inline `$defs` and drop titles."""
+
+    def wrap_model_call(self, request: ModelRequest, handler: Callable[[ModelRequest], Any]) -> Any:
+        tools = [tool.source.schema if isinstance(tool, _Tool) else tool for tool in request.tools]
+        return handler(request.override(tools=tools))
+
+    async def awrap_model_call(self, request: ModelRequest, handler: Callable[[ModelRequest], Any]) -> Any:
+        return await self.wrap_model_call(request, handler)
 
 
 class LangChainAdapter:
@@ -55,7 +67,7 @@ class LangChainAdapter:
         ]
 
     def agent(self, model: Any, tools: list[Any], system_prompt: str) -> Any:
-        agent = create_agent(model, tools, system_prompt=system_prompt or None)
+        agent = create_agent(model, tools, system_prompt=system_prompt or None, middleware=[_ExactSchemas()])
         return agent.with_config(recursion_limit=2**31 - 1)
 
     async def run(self, agent: Any, prompt: str) -> str:

@@ -1,5 +1,6 @@
 """Strands agents, graphs and swarms."""
 
+import asyncio
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
@@ -85,16 +86,26 @@ class StrandsAdapter:
         try:
             async with aclosing(agent.stream_async(prompt)) as events:
                 async for event in events:
+                    _repeat_lost_cancellation()
                     result = event.get("result", result)
                     while event.get("type") == "multiagent_node_stream":
                         event = event["event"]
-                    if event.get("message", {}).get("role") == "assistant":
-                        said = event["message"]
+                    message = event.get("message")
+                    if isinstance(message, dict) and message["role"] == "assistant":
+                        said = message
             return _answer(result)
         except MaxTokensReachedException:
             return _text(said)  # the other frameworks return a reply that was cut short, too
         except EventLoopException as wrapper:  # what any failure after the first turn comes in
             raise wrapper.original_exception from wrapper.original_exception.__cause__
+
+
+def _repeat_lost_cancellation() -> None:
+    """A Graph polls with `wait_for`, which on Python 3.11 loses a cancellation that comes with an event."""
+    task = asyncio.current_task()
+    if task and task.cancelling():
+        task.uncancel()
+        task.cancel()
 
 
 def _answer(result: Any) -> str:

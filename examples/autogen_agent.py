@@ -1,0 +1,35 @@
+"""Record an AutoGen agent that runs on any model: python examples/autogen_agent.py [MODEL]"""
+
+import asyncio
+import sys
+
+from autogen_agentchat.agents import AssistantAgent
+
+import tracegym
+
+
+def service_on(port: int) -> str:
+    """Name the service that usually listens on a TCP port."""
+    return {22: "ssh", 443: "https", 5432: "postgresql"}.get(port, "unknown")
+
+
+spec = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+model = tracegym.load(spec, framework="autogen")
+agent = AssistantAgent(
+    "assistant",
+    model,
+    tools=[service_on],
+    system_message="Use the tool, then answer.",
+    max_tool_iterations=10,
+)
+
+agent = tracegym.record(agent, store="traces.db")
+asyncio.run(agent.run(task="Which service listens on port 5432?"))
+
+trajectory = max(tracegym.Store("traces.db").trajectories(), key=lambda each: each.started_at or 0)
+for step in trajectory.steps:
+    for call in step.output.tool_calls:
+        print("call:", call.name, call.arguments)
+for result in trajectory.tool_results:
+    print("result:", result.content)
+print(f"{trajectory.status}: {trajectory.answer}")

@@ -1,9 +1,29 @@
-"""The base class of every piece of data."""
+"""The base classes of data and of settings."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from tracegym.core.errors import InputError
 
 
 class Noun(BaseModel):
     """Frozen, and strict about unknown fields."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Settings(Noun):
+    """Values that a user chooses. A wrong one is an InputError that names it."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            faults = (
+                f"{'.'.join(map(str, each['loc']))} is {each['input']!r}: {each['msg']}"
+                for each in error.errors()
+            )
+            raise InputError("; ".join(faults) + ".") from None

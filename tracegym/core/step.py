@@ -47,9 +47,12 @@ class _Input(Noun):
 
 
 class Request(_Input):
-    """What a model is asked. `task` is set inside a benchmark episode, for scripted models."""
+    """What a model is asked. The last two fields are set inside a benchmark's episode."""
 
+    #: For scripted models.
     task: Task | None = None
+    #: The seed for a backend that samples by itself. Unlike `sampling.seed`, others may ignore it.
+    random_stream: int | None = None
 
 
 class Step(_Input):

@@ -1,0 +1,56 @@
+"""What a checkpoint folder says of itself, in `tracegym.json`."""
+
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from tracegym.core.errors import InputError
+from tracegym.core.noun import Noun
+
+FILE = "tracegym.json"
+_VERSION = 1
+
+
+class Stage(Noun):
+    """One round of training."""
+
+    name: str
+    settings: dict[str, Any]
+    #: Counts, and a SHA-256 of what was trained on.
+    data: dict[str, Any]
+    #: The metrics of each update.
+    history: list[dict[str, float]]
+
+
+class Checkpoint(Noun):
+    version: int = _VERSION
+    base_model: str
+    recipe: list[Stage] = []
+    evaluation: dict[str, Any] | None = None
+
+    @classmethod
+    def read(cls, folder: str | os.PathLike[str]) -> Self:
+        path = Path(folder) / FILE
+        try:
+            checkpoint = cls.model_validate_json(_text(path.read_bytes()))
+        except ValidationError as error:
+            fault = error.errors()[0]
+            cause = " ".join([*map(str, fault["loc"]), fault["msg"]])
+        except (OSError, UnicodeError) as error:
+            cause = str(error)
+        else:
+            if checkpoint.version <= _VERSION:
+                return checkpoint
+            cause = f"its version is {checkpoint.version}"
+        raise InputError(
+            f"Cannot read {path}: {cause}. Upgrade tracegym if a newer one wrote it, or restore it."
+        )
+
+    def write(self, folder: Path) -> None:
+        (folder / FILE).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")

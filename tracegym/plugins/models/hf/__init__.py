@@ -1,0 +1,1 @@
+"""The `hf:` backend: a Hugging Face model that runs in this process."""

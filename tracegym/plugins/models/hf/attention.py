@@ -1,0 +1,169 @@
+"""Attention over a prefix tree: each token sees its ancestors. The sampler and the trainers share it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from os.path import commonprefix
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from tracegym.core.errors import TracegymError
+
+NAME = "tracegym_tree"
+#: Queries are taken a block at a time, each with its own ancestors, so cost follows the tree's paths.
+_MAX_QUERIES = 512
+#: What one more block costs, in query-key pairs.
+_CALL_COST = {"cpu": 3_000, "gpu": 500_000}
+
+#: Given a layer's index and its new keys and values, returns those of all nodes: [1, heads, nodes, size].
+Remember = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class CannotBranch(TracegymError):
+    """The architecture does something that tree attention would get wrong."""
+
+
+@dataclass
+class _Block:
+    nodes: Tensor
+    #: For each query and node, how many tokens back the node is; negative when it is not an ancestor.
+    distance: Tensor
+    masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
+
+    def mask(self, window: int | None, copies: int, dtype: torch.dtype) -> Tensor:
+        if (window, copies) not in self.masks:
+            hidden = self.distance < 0 if window is None else (self.distance < 0) | (self.distance >= window)
+            hidden = hidden.repeat(copies, 1)
+            self.masks[window, copies] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(
+                hidden, -torch.inf
+            )
+        return self.masks[window, copies]
+
+
+class TreeLayout:
+    """Which nodes each token of a row sees.
+
+    Each run is (path, count): the row's next `count` tokens are the last `count` nodes of that path
+    from the root. Runs that share much of their path should be neighbours.
+    """
+
+    def __init__(
+        self,
+        runs: Sequence[tuple[list[int], int]],
+        device: torch.device,
+        remember: Remember | None = None,
+    ) -> None:
+        self.remember = remember
+        self.calls = 0
+        self.blocks: list[_Block] = []
+        pieces: list[tuple[list[int], int]] = []
+        queries = keys = 0
+        overhead = _CALL_COST["cpu" if device.type == "cpu" else "gpu"]
+        for whole, total in runs:
+            for start in range(len(whole) - total, len(whole), _MAX_QUERIES):
+                path = whole[: start + _MAX_QUERIES]
+                count = len(path) - start
+                added = len(path) - (len(commonprefix([path, pieces[-1][0]])) if pieces else 0)
+                apart = _cost(queries, keys) + _cost(count, len(path)) + overhead
+                if pieces and (
+                    queries + count > _MAX_QUERIES or _cost(queries + count, keys + added) > apart
+                ):
+                    self.blocks.append(_block(pieces, device))
+                    pieces, queries, keys, added = [], 0, 0, len(path)
+                pieces.append((path, count))
+                queries, keys = queries + count, keys + added
+        if pieces:
+            self.blocks.append(_block(pieces, device))
+
+
+def _cost(queries: int, keys: int) -> int:
+    """In query-key pairs. Gathering a key costs about as much as eight of them."""
+    return (queries + 8) * keys
+
+
+def _block(pieces: Sequence[tuple[list[int], int]], device: torch.device) -> _Block:
+    paths = [np.asarray(path, dtype=np.int64) for path, _ in pieces]
+    nodes = np.unique(np.concatenate(paths))
+    distance = np.full((sum(count for _, count in pieces), len(nodes)), -1, dtype=np.int32)
+    row = 0
+    for path, (_, count) in zip(paths, pieces, strict=True):
+        depths = np.arange(len(path), dtype=np.int32)
+        distance[row : row + count, np.searchsorted(nodes, path)] = depths[-count:, None] - depths
+        row += count
+    return _Block(torch.from_numpy(nodes).to(device), torch.from_numpy(distance).to(device))
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    tree: TreeLayout | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    # transformers builds no mask for a custom function, so without the layout nothing would be hidden.
+    if tree is None:
+        raise CannotBranch("its attention layers are not given the tree's layout")
+    if others.get("softcap") is not None or others.get("s_aux") is not None:
+        raise CannotBranch("its attention has capped scores or sinks")
+    tree.calls += 1
+    if tree.remember is not None:
+        key, value = tree.remember(module.layer_idx, key, value)
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    heads, groups = query.shape[1], key.shape[1]
+    outputs = []
+    for block, part in zip(tree.blocks, query.split([len(b.distance) for b in tree.blocks], 2), strict=True):
+        # Heads that share keys are stacked as more queries, so the keys are not copied for each.
+        output = scaled_dot_product_attention(
+            part.reshape(1, groups, -1, part.shape[3]),
+            key.index_select(2, block.nodes),
+            value.index_select(2, block.nodes),
+            block.mask(sliding_window, heads // groups, query.dtype),
+            scale=scaling,
+        )
+        outputs.append(output.reshape(1, heads, part.shape[2], -1).transpose(1, 2))
+    return torch.cat(outputs, 1), None
+
+
+def use_tree_attention(network: Any) -> str | None:
+    """Switch the network to tree attention. If it cannot branch, leave it as it was and say why."""
+    config = network.config.get_text_config()
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"it has {', '.join(sorted(others))} layers"
+    if not network.is_backend_compatible():
+        return "it does not take a custom attention function"
+    AttentionInterface.register(NAME, _attend)
+    usual = network.config._attn_implementation
+    expected = _probe(network, [1, 2, 5], [0, 1, 2])
+    network.set_attn_implementation(NAME)
+    try:
+        _check_branches(network, expected, config.num_hidden_layers)
+    except CannotBranch as cause:
+        network.set_attn_implementation(usual)
+        return str(cause)
+    return None
+
+
+def _check_branches(network: Any, expected: Tensor, layers: int) -> None:
+    """Try a small tree, since a config does not tell of every way in which tokens can mix."""
+    layout = TreeLayout([([0, 1, 2, 3], 4), ([0, 1, 4], 1)], network.device)
+    found = _probe(network, [1, 2, 3, 4, 5], [0, 1, 2, 3, 2], tree=layout)
+    if layout.calls != layers:
+        raise CannotBranch("not all of its layers are attention layers")
+    tolerance = 1e-3 if network.dtype == torch.float32 else 0.1
+    if (found - expected).norm() > tolerance * expected.norm():
+        raise CannotBranch("a branch of a tree gives other outputs than the same tokens alone")
+
+
+@torch.no_grad()
+def _probe(network: Any, tokens: list[int], positions: list[int], **extra: Any) -> Tensor:
+    ids, places = torch.tensor([[tokens], [positions]], device=network.device)
+    logits: Tensor = network(input_ids=ids, position_ids=places, use_cache=False, **extra).logits
+    return logits[0, -1].float()

@@ -1,0 +1,81 @@
+"""The thread that batches concurrent requests."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import InvalidStateError
+from contextlib import contextmanager, suppress
+from typing import Protocol
+
+import torch
+
+from tracegym.core.errors import InfraError, describe
+from tracegym.plugins.models.hf.generation import Generation
+
+#: The thread ends after this many idle seconds, so that a model nobody holds can be freed.
+_IDLE_SECONDS = 2
+
+
+class Decoder(Protocol):
+    def advance(self, waiting: list[Generation]) -> None:
+        """Make progress on at least one reply."""
+
+
+class Engine:
+    """Requests join and leave between forward passes. With its own thread it serves any event loop."""
+
+    def __init__(self, make_decoder: Callable[[], Decoder]) -> None:
+        self.policy_version = 0
+        self._make_decoder = make_decoder
+        self._decoder: Decoder | None = None
+        self._waiting: list[Generation] = []
+        self._arrival = threading.Condition()
+        self._weights = threading.Lock()
+        self._running = False
+
+    def submit(self, generation: Generation) -> None:
+        with self._arrival:
+            self._waiting.append(generation)
+            self._arrival.notify()
+            if not self._running:
+                self._running = True
+                threading.Thread(target=self._serve, name="tracegym-sampler").start()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Hold sampling while the weights change. Nothing computed from the old weights survives."""
+        with self._weights:
+            self._decoder = None
+            self.policy_version += 1
+            yield
+
+    def _serve(self) -> None:
+        while batch := self._next_batch():
+            failure = None
+            with self._weights:
+                try:
+                    self._decoder = self._decoder or self._make_decoder()
+                    with torch.inference_mode():
+                        self._decoder.advance(batch)
+                except Exception as error:  # noqa: BLE001 - the model's code; out of memory, for one
+                    self._decoder, failure = None, InfraError(f"Sampling failed: {describe(error)}")
+                    failure.__cause__ = error
+                version = self.policy_version
+            for generation in batch:
+                with suppress(InvalidStateError):  # the caller has given up
+                    if generation.finish_reason:
+                        generation.policy_version = version
+                        generation.done.set_result(None)
+                    elif failure:
+                        generation.done.set_exception(failure)
+
+    def _next_batch(self) -> list[Generation]:
+        # Not a daemon, since torch aborts if Python exits during a pass; so it must not idle at exit.
+        with self._arrival:
+            for _ in range(_IDLE_SECONDS * 10):
+                self._waiting = [generation for generation in self._waiting if generation.active]
+                if self._waiting or not threading.main_thread().is_alive():
+                    break
+                self._arrival.wait(0.1)
+            self._waiting = [generation for generation in self._waiting if generation.active]
+            self._running = bool(self._waiting)
+            return list(self._waiting)

@@ -1,0 +1,145 @@
+"""Answers requests with a Hugging Face network."""
+
+import asyncio
+import random
+import time
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from tracegym.core.chat import ChatFormat
+from tracegym.core.errors import InputError, LimitError
+from tracegym.core.step import Request, Sampling, Step, Tokens, Usage
+from tracegym.plugins.models.hf.attention import use_tree_attention
+from tracegym.plugins.models.hf.drafts import Drafter
+from tracegym.plugins.models.hf.engine import Decoder, Engine
+from tracegym.plugins.models.hf.generation import Generation
+from tracegym.plugins.models.hf.linear import for_sampling, use_fast_linears
+from tracegym.plugins.models.hf.padded_decoder import PaddedDecoder
+from tracegym.plugins.models.hf.tree_decoder import TreeDecoder
+from tracegym.plugins.models.hf.weights import best_device, compute_dtype, load_weights
+
+_DEFAULT_MAX_TOKENS = 1024
+_CPU_CACHE_BYTES = 768 << 20
+
+
+def load(name: str) -> "HFModel":
+    """The `hf:` plugin."""
+    device = best_device()
+    return HFModel(*load_weights(name, device, compute_dtype(device)), name=f"hf:{name}")
+
+
+class HFModel:
+    """Takes over the network, which trainers update in place inside `updating`."""
+
+    def __init__(
+        self,
+        network: Any,
+        tokenizer: Any,
+        name: str,
+        *,
+        cache_tokens: int | None = None,
+        drafting: bool = True,
+    ) -> None:
+        self.name, self.network, self.tokenizer = name, network.eval(), tokenizer
+        self.chat = ChatFormat(tokenizer)
+        self.context: int = (
+            getattr(network.config.get_text_config(), "max_position_embeddings", None) or 1 << 20
+        )
+        #: Why this architecture needs one sequence a row, or None when it can run a tree.
+        self.cannot_branch = use_tree_attention(network)
+        use_fast_linears(network)
+        self._cache_tokens = cache_tokens
+        self._drafter = Drafter() if drafting else None
+        self._engine = Engine(self._decoder)
+
+    def updating(self) -> AbstractContextManager[None]:
+        """Change the weights inside this block. Sampling waits, then starts from an empty cache."""
+        return self._engine.paused()
+
+    async def complete(self, request: Request) -> Step:
+        started = time.time()
+        _refuse_unsupported(request)
+        sampling = self._settle(request)
+        prompt = self.chat.prompt(request.messages, request.tools)
+        if len(prompt) >= self.context:
+            raise LimitError(f"The prompt has {len(prompt)} tokens, and {self.name} holds {self.context}.")
+        generation = Generation(
+            prompt,
+            min(sampling.max_tokens or _DEFAULT_MAX_TOKENS, self.context - len(prompt)),
+            lambda ids: ids[-1] in self.chat.stop_ids or self._before_stop(ids, sampling.stop) is not None,
+            sampling.temperature or 0.0,
+            sampling.top_k,
+            sampling.top_p,
+            random.Random(sampling.seed),
+        )
+        self._engine.submit(generation)
+        await asyncio.wrap_future(generation.done)
+        completion = shown = generation.completion
+        if (text := self._before_stop(completion, sampling.stop)) is not None:
+            shown = self.tokenizer.encode(text, add_special_tokens=False)
+        output = self.chat.parse(prompt, shown, [] if request.tool_choice == "none" else request.tools)
+        return Step.answering(
+            request,
+            output,
+            model=self.name,
+            sampling=sampling,
+            usage=Usage(prompt_tokens=len(prompt), completion_tokens=len(completion)),
+            tokens=Tokens(
+                prompt=prompt,
+                completion=completion,
+                logprobs=generation.logprobs,
+                vocabulary=self.chat.fingerprint,
+            ),
+            policy_version=generation.policy_version,
+            started_at=started,
+            seconds=time.time() - started,
+            **({"finish_reason": "length"} if generation.finish_reason == "length" else {}),
+        )
+
+    def _settle(self, request: Request) -> Sampling:
+        """The request's settings. One that gives no temperature takes the model's own way of sampling."""
+        sampling, own = request.sampling, self.network.generation_config
+        settled: dict[str, Any] = {"seed": request.random_stream if sampling.seed is None else sampling.seed}
+        if sampling.temperature is None:
+            settled["temperature"] = (own.temperature or 1.0) if own.do_sample else 0.0
+            if own.do_sample:
+                settled |= {"top_k": sampling.top_k or own.top_k, "top_p": sampling.top_p or own.top_p}
+        return sampling.model_copy(update=settled)
+
+    def _before_stop(self, completion: list[int], stops: list[str]) -> str | None:
+        """The text before the first stop string, if there is one."""
+        text: str = self.tokenizer.decode(completion) if stops else ""
+        found = [text.index(stop) for stop in stops if stop and stop in text]
+        return text[: min(found)] if found else None
+
+    def _decoder(self) -> Decoder:
+        network, capacity = for_sampling(self.network), self._cache_tokens or self._affordable_tokens()
+        if self.cannot_branch:
+            return PaddedDecoder(network, capacity)
+        return TreeDecoder(network, capacity, self._drafter)
+
+    def _affordable_tokens(self) -> int:
+        config, device = self.network.config.get_text_config(), self.network.device
+        budget = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _CPU_CACHE_BYTES
+        heads = getattr(config, "num_attention_heads", 1)
+        head = getattr(config, "head_dim", None) or config.hidden_size // heads
+        width = (getattr(config, "num_key_value_heads", None) or heads) * head
+        each = 2 * config.num_hidden_layers * width * self.network.dtype.itemsize
+        return int(min(max(budget // each, 4096), 1 << 19))
+
+
+def _refuse_unsupported(request: Request) -> None:
+    sampling = request.sampling
+    unsupported = {
+        "a forced tool_choice": request.tool_choice not in (None, "auto", "none"),
+        "response_format": (request.response_format or {}).get("type", "text") != "text",
+        "frequency_penalty": sampling.frequency_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "a negative top_k": (sampling.top_k or 0) < 0,
+        "max_tokens below 1": sampling.max_tokens is not None and sampling.max_tokens < 1,
+    }
+    for what, asked in unsupported.items():
+        if asked:
+            raise InputError(f"The hf: backend cannot honour {what}. Leave it out of the request.")

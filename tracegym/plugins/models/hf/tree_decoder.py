@@ -1,0 +1,106 @@
+"""Advances many replies in one forward pass over their prefix tree."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from tracegym.core.trie import Trie
+from tracegym.plugins.models.hf.attention import TreeLayout
+from tracegym.plugins.models.hf.cache import PrefixCache
+from tracegym.plugins.models.hf.drafts import Drafter
+from tracegym.plugins.models.hf.generation import Generation
+
+#: Bounds on one pass, which keep its activations and logits small.
+_MAX_TOKENS = 1024
+_MAX_LOGITS = 384
+_MAX_DRAFT = 24
+
+
+class TreeDecoder:
+    """Tokens that replies have in common are computed once, and kept for later turns."""
+
+    def __init__(self, network: Any, capacity: int, drafter: Drafter | None) -> None:
+        self._network, self._drafter = network, drafter
+        self._cache = PrefixCache(capacity)
+
+    def advance(self, waiting: list[Generation]) -> None:
+        """One forward pass, for as many of the oldest replies as there is room for."""
+        plans = self._plan(waiting)
+        trie = self._cache.trie
+        runs, rows, paths = [], dict[int, int](), {}
+        # Sorted, so that neighbours in the row share most of their ancestors.
+        for generation, (tokens, known) in sorted(plans.items(), key=lambda plan: plan[1][0]):
+            # The last known token is computed even if it is cached, as logits are not kept.
+            start = min(len(trie.match(tokens)), known - 1)
+            path = paths[generation] = trie.insert(tokens)
+            for at in range(start, len(path)):
+                if path[at] not in rows:
+                    rows[path[at]] = len(rows)
+                    if runs and runs[-1][0] is path and runs[-1][1] + runs[-1][2] == at:
+                        runs[-1][2] += 1
+                    else:
+                        runs.append([path, at, 1])
+        wanted = {node for generation, (_, known) in plans.items() for node in paths[generation][known - 1 :]}
+        place = {node: index for index, node in enumerate(wanted)}
+        tensor = partial(torch.tensor, dtype=torch.long, device=self._network.device)
+        logits = self._network(
+            input_ids=tensor([[trie.tokens[node] for node in rows]]),
+            position_ids=tensor([[trie.depths[node] for node in rows]]),
+            logits_to_keep=tensor([rows[node] for node in place]),
+            use_cache=False,
+            tree=TreeLayout(
+                [(path[: at + count], count) for path, at, count in runs],
+                self._network.device,
+                partial(self._cache.write, tensor(list(rows))),
+            ),
+        ).logits[0]
+        for generation, (tokens, known) in plans.items():
+            if known == len(generation.tokens):
+                for at in range(known, len(tokens) + 1):
+                    token = generation.sample(logits[place[paths[generation][at - 1]]])
+                    if not generation.active or tokens[at : at + 1] != [token]:
+                        break
+            if generation.finish_reason:
+                self._cache.recent.append(generation.tokens)
+                if self._drafter:
+                    self._drafter.learn(generation.prompt, generation.completion)
+
+    def _plan(self, waiting: list[Generation]) -> dict[Generation, tuple[list[int], int]]:
+        """For each reply that gets a turn: the tokens to run, and how many of them are not guesses."""
+        cache = self._cache
+        if len(cache.trie) + _MAX_TOKENS > cache.capacity:
+            waiting = self._fitting(waiting)
+            cache.evict(generation.tokens for generation in waiting)
+        plans, fresh, logits = dict[Generation, tuple[list[int], int]](), Trie(), 0
+        # A few replies leave the processor waiting for memory, so a wrong guess is nearly free.
+        least = 0.6 if len(waiting) > 8 else 0.25
+        for generation in waiting:
+            room = _MAX_TOKENS - len(fresh)
+            if room <= 0 or logits >= _MAX_LOGITS:
+                break
+            tokens = generation.tokens
+            cached = cache.trie.match(tokens)[: len(tokens) - 1]
+            # A long prompt goes in over several passes.
+            if len(tokens) - len(cached) > room:
+                tokens = tokens[: len(cached) + room]
+                known = len(tokens)
+            else:
+                known = len(tokens)
+                if self._drafter:
+                    left = generation.max_tokens - len(generation.completion) - 1
+                    tokens += self._drafter.draft(tokens, min(_MAX_DRAFT, left), least)
+            before = len(fresh)
+            fresh.insert([cached[-1] if cached else -1, *tokens[len(cached) :]])
+            logits += min(len(fresh) - before, len(tokens) - known + 1)
+            plans[generation] = tokens, known
+        return plans
+
+    def _fitting(self, waiting: list[Generation]) -> list[Generation]:
+        """The oldest replies that leave a quarter of the cache free, and always the first."""
+        together = Trie()
+        for count, generation in enumerate(waiting):
+            together.insert(generation.tokens)
+            if count and len(together) > self._cache.capacity * 3 // 4:
+                return waiting[:count]
+        return waiting

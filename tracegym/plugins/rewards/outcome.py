@@ -1,0 +1,9 @@
+"""The reward for the verifier's verdict."""
+
+from tracegym.core.benchmark import Environment
+from tracegym.core.trajectory import Trajectory
+
+
+def binary(trajectory: Trajectory, environment: Environment) -> float:
+    """1 for a solve, otherwise 0."""
+    return float(trajectory.solved)

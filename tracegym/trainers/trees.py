@@ -1,0 +1,69 @@
+"""Packs a batch of model calls into prefix trees. Hidden states are shared; losses never are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from os.path import commonprefix
+
+from tracegym.core.trie import Trie
+
+
+@dataclass(frozen=True)
+class Example:
+    """One model call, with what the loss needs. `weight` multiplies the loss of each completion token."""
+
+    prompt: Sequence[int]
+    completion: Sequence[int]
+    weight: float = 1.0
+    advantage: float = 0.0
+    old_logprobs: Sequence[float] = ()
+
+    @property
+    def inputs(self) -> list[int]:
+        """The last token predicts nothing, so it is not fed."""
+        return [*self.prompt, *self.completion[:-1]]
+
+
+class Tree:
+    """One row for the network. Each occurrence of a completion token has its own entry in `sources`."""
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        self.examples = examples
+        self.trie = Trie()
+        #: Paths from the root, each with the number of nodes at its end that it added.
+        self.runs: list[tuple[list[int], int]] = []
+        #: The node whose output predicts each completion token, and that token.
+        self.sources: list[int] = []
+        self.targets: list[int] = []
+        for example in examples:
+            before = len(self.trie)
+            path = self.trie.insert(example.inputs)
+            self.runs.append((path, len(self.trie) - before))
+            self.sources += path[len(example.prompt) - 1 :]
+            self.targets += example.completion
+
+
+def pack(examples: Sequence[Example], max_tokens: int, *, branch: bool = True) -> list[Tree]:
+    """Trees of at most `max_tokens` nodes, unless a single path is longer.
+
+    Sorted, each example adds `length - shared` nodes, where `shared` is the prefix it has in common with
+    the one before. A cut makes that prefix be computed again, so it goes where the prefix is shortest.
+    Without `branch`, a tree is one path: only calls that extend each other share a row.
+    """
+    ordered = sorted(((example.inputs, example) for example in examples), key=lambda pair: pair[0])
+    inputs = [tokens for tokens, _ in ordered]
+    shared = [0, *(len(commonprefix(pair)) for pair in pairwise(inputs))]
+    trees, start = [], 0
+    while start < len(inputs):
+        size, end, cuts = len(inputs[start]), start + 1, []
+        while end < len(inputs):
+            if shared[end] < len(inputs[end - 1]):
+                cuts.append((size < max_tokens // 2, shared[end], -end))
+            size += len(inputs[end]) - shared[end]
+            if cuts and (size > max_tokens or not branch):
+                end = -min(cuts)[2]
+                break
+            end += 1
+        trees.append(Tree([example for _, example in ordered[start:end]]))
+        start = end
+    return trees

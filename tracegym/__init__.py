@@ -17,6 +17,12 @@ __version__ = "0.1.0"
 _HOMES = {
     "app.loading": ["load"],
     "app.recording": ["episode", "record"],
+    "app.running": ["collect", "evaluate"],
+    "app.training": ["train_grpo", "train_sft"],
+    "app.demo": ["demo"],
+    "app.plugins": ["list_plugins"],
+    "core.checkpoint": ["Checkpoint"],
+    "core.evaluation": ["Evaluation"],
     "core.benchmark": ["Benchmark", "Environment"],
     "core.errors": ["InfraError", "InputError", "LimitError", "TracegymError", "TracegymWarning"],
     "core.hooks": ["Lazy", "hookimpl"],

@@ -28,7 +28,7 @@ class PlainAgent:
             output = (await self.model.complete(Request(messages=messages, tools=schemas))).output
             if not output.tool_calls:
                 return output.content or ""
-            messages.append(output)
+            messages.append(output.model_copy(update={"reasoning": None}))  # as the frameworks do
             for call in output.tool_calls:
                 messages.append(Message(role="tool", content=await self._call(call), tool_call_id=call.id))
 

@@ -1,5 +1,6 @@
 """A solve rate with its interval, and the result of each task behind it."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Self
@@ -34,6 +35,10 @@ class Evaluation(Noun):
     #: The options that repeat the run.
     settings: dict[str, Any] = {}
     results: list[TaskResult]
+
+    def to_json(self) -> str:
+        # Not pydantic's own writer, which refuses the lone surrogates that an error's text can hold.
+        return json.dumps(self.model_dump(), indent=2) + "\n"
 
     @classmethod
     def of(cls, trajectories: Sequence[Trajectory], **settings: Any) -> Self:

@@ -34,7 +34,7 @@ class Hooks:
 
     @_hookspec
     def tracegym_adapters(self) -> Offers | None:
-        """Callables that make an `Adapter`."""
+        """`Adapter` classes."""
 
     @_hookspec
     def tracegym_recorders(self) -> Offers | None:

@@ -66,7 +66,7 @@ class Tool:
 
 
 class Adapter(Protocol):
-    """One agent framework. Its plugin is a callable that takes nothing."""
+    """One agent framework. Its plugin is the class, made with no arguments."""
 
     def record(self, agent: Any, sink: "Sink") -> Any:
         """Return an agent that behaves as `agent` does and reports each run to `sink`."""

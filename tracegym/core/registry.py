@@ -114,12 +114,15 @@ class Registry:
         """The plugin called `name`, or the object that `module:attribute` or `file.py:attribute` names."""
         if entry := self._entries[kind].get(name):
             return entry.load()
+        names, head = list(self.entries(kind)), name.partition(":")[0]
         if is_reference(name):
-            return load_reference(name)
-        names = list(self.entries(kind))
+            try:
+                return load_reference(name)
+            except InputError as error:  # it may be a misspelt `name:text`
+                raise InputError(f"{str(error).rstrip('.')}.{_suggest(head, names)}") from error
         broken = "".join(f" The plugin {who} failed to load: {why}." for who, why in self.broken.items())
         raise InputError(
-            f"There is no {kind} named {name!r}.{_suggest(name, names)} Choose from {', '.join(names)}, "
+            f"There is no {kind} named {head!r}.{_suggest(head, names)} Choose from {', '.join(names)}, "
             f"or give module:attribute or file.py:attribute.{broken}"
         )
 

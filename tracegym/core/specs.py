@@ -14,7 +14,7 @@ ModelSpec = str | os.PathLike[str] | Model
 def full_model_spec(spec: str | os.PathLike[str]) -> str:
     """The spec with its backend: a bare id or folder means `hf:`."""
     text = os.fspath(spec)
-    if not text.strip():
+    if text.strip() in ("", "hf:"):
         raise InputError("The model is empty. Give a Hugging Face id, a folder, or backend:name.")
     backend, colon, _ = text.partition(":")
     if isinstance(spec, str) and backend in registry().entries("model"):
@@ -49,5 +49,9 @@ def open_benchmark(spec: str | Benchmark | type[Benchmark], sandbox: str | None 
 
 
 def open_adapter(framework: str) -> Adapter:
-    adapter: Adapter = registry().create("adapter", framework)
+    made = registry().load("adapter", framework)
+    if not all(hasattr(made, method) for method in ("model", "tools", "agent", "run")):
+        names = ", ".join(registry().entries("adapter"))
+        raise InputError(f"{framework} is not an adapter. Choose from {names}.")
+    adapter: Adapter = made() if isinstance(made, type) else made
     return adapter

@@ -5,6 +5,12 @@ from collections.abc import Sequence
 ROOT = -1
 
 
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """The length of the prefix that two sequences have in common."""
+    differing = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differing, min(len(first), len(second)))
+
+
 class Trie:
     """Nodes are numbered as they are made, so a parent always comes before its children."""
 

@@ -89,7 +89,7 @@ def _roll_out(
     runner: Runner, tasks: Sequence[Task], weights: Mapping[str, float], settings: GRPOSettings, step: int
 ) -> tuple[list[Group], dict[str, float]]:
     each = settings.rollouts
-    runner = replace(runner, temperature=settings.temperature, tags={"stage": "grpo", "step": str(step)})
+    runner = replace(runner, temperature=settings.temperature, tags={"stage": "rollout", "step": str(step)})
     attempts = [task for task in tasks for _ in range(each)]
     rollouts = runner.run_all(
         (task, derive_seed(settings.seed, step, at)) for at, task in enumerate(attempts)

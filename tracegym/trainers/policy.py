@@ -23,7 +23,7 @@ _CPU_ACTIVATION_BYTES = 1500 << 20
 
 
 class Policy:
-    """Trains the network that `model` samples from. Dropout is off, or a shared node would share its noise."""
+    """Trains the network that `model` samples from. Dropout is off: a shared node would share its noise."""
 
     def __init__(self, model: HFModel, settings: TrainSettings, dtype: torch.dtype = torch.float32) -> None:
         self.model, self.network, self._dtype = model, model.network, dtype

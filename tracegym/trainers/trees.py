@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from os.path import commonprefix
 
-from tracegym.core.trie import Trie
+from tracegym.core.trie import Trie, shared_length
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def pack(examples: Sequence[Example], max_tokens: int, *, branch: bool = True) -
     """
     ordered = sorted(((example.inputs, example) for example in examples), key=lambda pair: pair[0])
     inputs = [tokens for tokens, _ in ordered]
-    shared = [0, *(len(commonprefix(pair)) for pair in pairwise(inputs))]
+    shared = [0, *(shared_length(*pair) for pair in pairwise(inputs))]
     trees, start = [], 0
     while start < len(inputs):
         size, end, cuts = len(inputs[start]), start + 1, []

@@ -31,3 +31,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for line in lines:
         cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
         click.echo("  ".join(cells).rstrip())
+
+
+def print_load_line(folder: str) -> None:
+    click.echo('Load the checkpoint into your agent ("langchain", "autogen" or "strands"):')
+    literal = json.dumps(folder, ensure_ascii=False)
+    click.echo(printable(f'  model = tracegym.load({literal}, framework="langchain")'))

@@ -39,7 +39,7 @@ class VirtualSandbox:
         with self._lock:
             result = self._shell.execute_sync(command.encode(errors="replace").decode())
             if "timeout" in (result.error or ""):
-                # A background job would make every later command time out too. Files and variables carry over.
+                # A background job would make later commands time out too. Files and variables carry over.
                 state, self._shell = self._shell.snapshot(), self._start()
                 self._shell.restore_snapshot(state)
         return CommandResult(stdout=result.stdout, stderr=result.stderr, exit_code=result.exit_code)

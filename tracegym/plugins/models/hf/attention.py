@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from tracegym.core.errors import TracegymError
+from tracegym.core.trie import shared_length
 
 NAME = "tracegym_tree"
 #: Queries are taken a block at a time, each with its own ancestors, so cost follows the tree's paths.
@@ -67,7 +67,7 @@ class TreeLayout:
             for start in range(len(whole) - total, len(whole), _MAX_QUERIES):
                 path = whole[: start + _MAX_QUERIES]
                 count = len(path) - start
-                added = len(path) - (len(commonprefix([path, pieces[-1][0]])) if pieces else 0)
+                added = len(path) - (shared_length(path, pieces[-1][0]) if pieces else 0)
                 apart = _cost(queries, keys) + _cost(count, len(path)) + overhead
                 if pieces and (
                     queries + count > _MAX_QUERIES or _cost(queries + count, keys + added) > apart

@@ -1,0 +1,167 @@
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import tracegym
+from tests import tiny
+from tracegym.app.cli import main
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run(line):
+    return CliRunner().invoke(main, shlex.split(line), catch_exceptions=False)
+
+
+def value(line):
+    done = run(f"{line} --json")
+    assert done.exit_code == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.filterwarnings("default")
+def test_collect_train_and_evaluate_each_print_one_json_value():
+    tiny.saved(Path("base"))
+    assert (
+        value("collect --benchmark minictf --model expert --agent strands --tasks 4 --store s.db")["solved"]
+        == 4
+    )
+    assert value("traces stats --store s.db")["model_turns"] == 16
+    assert value("train sft --model base --store s.db --out sft --epochs 1")["checkpoint"] == "sft"
+    trained = value(
+        "train grpo --model hf:sft --benchmark minictf --agent autogen --out rl --steps 1 --tasks-per-step 1 "
+        "--max-tokens 4 --reward binary=2 --difficulty 2 --no-scale-rewards"
+    )
+    assert (trained["base_model"], trained["recipe"][1]["data"]["rewards"]) == ("base", {"binary": 2})
+    result = value("eval --benchmark minictf --model rl --tasks 3 --max-tokens 4 --out new/eval.json")
+    assert [result[key] for key in ("tasks", "solved", "rate", "infra_errors")] == [3, 0, 0, 0]
+    assert result["ci95"] == pytest.approx([0, 0.5615], abs=1e-4)
+    assert json.loads(Path("new/eval.json").read_text()) == result
+
+
+def test_eval_prints_a_table_for_the_test_split_of_the_chosen_tier():
+    lines = run(
+        "eval --benchmark minictf --model expert --tasks 4 --difficulty 3 --store s.db"
+    ).stdout.splitlines()
+    assert [line.split()[0] for line in lines[1:]] == ["find+unpack+decode", "logs+unpack+decode", "all"]
+    assert lines[-1].split() == ["all", "4/4", "100.0%", "51.0%", "to", "100.0%"]
+    assert {each.task.split for each in tracegym.Store("s.db").trajectories()} == {"test"}
+
+
+EVAL = "eval --benchmark minictf --model expert"
+GRPO = "train grpo --benchmark minictf --out out --model"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("eval --benchmark minicft --model expert", "Did you mean minictf?"),
+        ("eval --benchmark minictf:x --model expert", "Write minictf alone"),
+        ("eval --benchmark missing.py:Tasks --model expert", "there is no file"),
+        ("eval --benchmark bench.py:Other --model expert", "has no attribute 'Other'"),
+        ("eval --benchmark bench.py:Half --model expert", "abstract method"),
+        ("eval --benchmark bench.py:Empty --model expert", "no tasks in its test split"),
+        ("eval --benchmark bench.py:Bare --model expert", "has no expert"),
+        ("eval --benchmark json:JSONDecoder --model expert", "is not a benchmark"),
+        ("eval --benchmark minictf --model ./nowhere", "no model folder ./nowhere"),
+        ("eval --benchmark minictf --model used", "has no config.json"),
+        ("eval --benchmark minictf --model 'not a model'", "Cannot load the model not a model"),
+        ("eval --benchmark minictf --model gpt:some-name", "Choose from expert, hf, litellm"),
+        ("eval --benchmark minictf --model litelm:gpt", "Did you mean litellm?"),
+        ("eval --benchmark minictf --model hf", "Write hf:VALUE"),
+        ("eval --benchmark minictf --model hf:", "model is empty"),
+        ("eval --benchmark minictf --model ''", "model is empty"),
+        (f"{EVAL} --agent langchian", "Did you mean langchain?"),
+        (f"{EVAL} --agent bench.py:run", "is not an adapter"),
+        (f"{EVAL} --sandbox jail", "no sandbox named 'jail'"),
+        (f"{EVAL} --split dev", "Choose from train, validation, test"),
+        (f"{EVAL} --difficulty 9", "Choose from 1, 2, 3"),
+        (f"{EVAL} --tasks 0", "tasks is 0"),
+        (f"{EVAL} --temperature nan", "temperature is nan"),
+        (f"{EVAL} --store notes.txt", "notes.txt"),
+        (f"{EVAL} --out notes.txt", "would be replaced"),
+        (f"{EVAL} --out notes.txt/eval.json", "is not a folder"),
+        (f"{EVAL} --out same.db --store same.db", "same file"),
+        ("train sft --model base --store empty.db --out out", "It is empty"),
+        ("train sft --model base --store missing.db --out out", "missing.db"),
+        ("train sft --model base --store notes.txt --out out", "notes.txt"),
+        ("train sft --model base --store empty.db --out used", "would be replaced"),
+        ("train sft --model base --store empty.db --out out --epochs 0", "epochs is 0"),
+        (f"{GRPO} expert", "no weights to train"),
+        (f"{GRPO} base --reward binray", "Did you mean binary?"),
+        (f"{GRPO} base --reward binary=much", "not a valid float"),
+        (f"{GRPO} base --rollouts 1", "rollouts is 1"),
+        ("demo --out notes.txt", "is not a folder"),
+        ("demo --seed -1", "seed is -1"),
+    ],
+)
+def test_bad_input_exits_2_with_its_cause_and_changes_nothing(line, message):
+    Path("notes.txt").write_text("my notes")
+    Path("used").mkdir()
+    Path("used/README.md").write_text("mine")
+    tracegym.Store("empty.db").close()
+    Path("bench.py").write_text(
+        "import tracegym\n"
+        "def run(): ...\n"
+        "class Half(tracegym.Benchmark):\n    def verify(self, *_): ...\n"
+        "class Empty(Half):\n    def tasks(self, *_): return []\n"
+        "class Bare(Half):\n    def tasks(self, *_): return [tracegym.Task(id='1')]\n"
+    )
+    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    done = run(line)
+    assert (done.exit_code, done.stdout) == (2, "")
+    assert message in done.stderr
+    after = {
+        path: path.read_bytes() for path in Path().rglob("*") if path.is_file() and path.suffix != ".pyc"
+    }
+    assert after == before
+
+
+def test_a_run_in_which_nothing_could_be_scored_exits_1():
+    Path("down.py").write_text(
+        "class Down:\n    name = 'down'\n    async def complete(self, request):\n        raise OSError('refused')\n"
+    )
+    done = run("eval --benchmark minictf --model down.py:Down --tasks 2 --json")
+    assert done.exit_code == 1
+    assert "refused" in done.stderr
+    assert [json.loads(done.stdout)[key] for key in ("tasks", "rate", "infra_errors")] == [0, None, 2]
+
+
+@pytest.mark.parametrize(
+    ("line", "extra"),
+    [
+        ("collect --benchmark minictf --model expert --tasks 2", None),
+        (f"{EVAL} --agent autogen", "autogen"),
+        ("eval --benchmark minictf --model some/model", "train"),
+        ("eval --benchmark minictf --model litellm:openai/x", "litellm"),
+        (f"{GRPO} some/model", "train"),
+        ("demo", "langchain"),
+    ],
+)
+def test_without_the_extras_it_records_and_otherwise_names_the_one_to_install(line, extra):
+    absent = [
+        "torch",
+        "transformers",
+        "numpy",
+        "openai",
+        "httpx2",
+        "litellm",
+        "langchain",
+        "autogen_agentchat",
+    ]
+    program = f"import sys; sys.modules.update(dict.fromkeys({absent})); import tracegym.__main__"
+    done = subprocess.run([sys.executable, "-c", program, *line.split()], capture_output=True, text=True)
+    if extra is None:
+        assert (done.returncode, len(tracegym.Store("traces.db"))) == (0, 2)
+    else:
+        assert done.returncode == 2
+        assert f'pip install ".[{extra}]"' in done.stderr
+        assert "Traceback" not in done.stderr

@@ -1,0 +1,170 @@
+import asyncio
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from tests import tiny
+from tests.chat.families import SHELL, TASK, user
+from tracegym import InfraError, InputError, LimitError, Request, Sampling
+from tracegym.core.training import SFTSettings
+from tracegym.plugins.models.hf.model import HFModel
+from tracegym.trainers.policy import Policy
+
+CONVERSATIONS = [[*TASK, user(text)] for text in ("a", "a", "a b", "tool " * 9, "x y z " * 30)]
+
+
+def completions(steps):
+    return [step.tokens.completion for step in steps]
+
+
+def count_tokens(model):
+    """The length of each forward pass's input, from now on."""
+    passes = []
+    model.network.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: passes.append(ids[0].numel())
+    )
+    return passes
+
+
+@pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_a_greedy_batch_equals_transformers_generate(architecture, device):
+    model, (plain, _) = tiny.model(architecture, device), tiny.network(architecture, device)
+    for _ in range(2):  # the second time from the cache, with drafts from the first
+        for step in tiny.ask(model, CONVERSATIONS, max_tokens=12):
+            prompt = torch.tensor([step.tokens.prompt], device=device)
+            stops = list(model.chat.stop_ids)
+            made = plain.generate(
+                prompt, max_new_tokens=12, do_sample=False, eos_token_id=stops, pad_token_id=0
+            )
+            assert step.tokens.completion == made[0, prompt.shape[1] :].tolist()
+
+
+def test_concurrent_requests_share_passes_and_later_turns_reuse_the_cache():
+    model = tiny.model(drafting=False)
+    passes = count_tokens(model)
+    steps = tiny.ask(model, [[user("x y z " * 30)]] * 16, temperature=1.0, max_tokens=40)
+    assert len(passes) < sum(map(len, completions(steps))) / 4
+    passes.clear()
+    [step] = tiny.ask(model, [[user("x y z " * 30 + "again")]], max_tokens=1)
+    assert sum(passes) < len(step.tokens.prompt) / 4
+
+
+def test_a_small_cache_and_a_long_prompt_give_the_same_replies():
+    conversations = [*CONVERSATIONS, [user("q r s " * 400)]]
+    expected = completions(tiny.ask(tiny.model(drafting=False), conversations, temperature=1.0, max_tokens=8))
+    for size in (16, 1300):
+        small = tiny.model(cache_tokens=size)
+        assert completions(tiny.ask(small, conversations, temperature=1.0, max_tokens=8)) == expected
+
+
+def test_drafts_save_passes_and_change_no_sample():
+    plain, drafting = tiny.model(drafting=False), tiny.model()
+    expected = completions(tiny.ask(plain, CONVERSATIONS, temperature=0.3, max_tokens=30))
+    passes = count_tokens(drafting)
+    for _ in range(3):
+        passes.clear()
+        assert completions(tiny.ask(drafting, CONVERSATIONS, temperature=0.3, max_tokens=30)) == expected
+    assert len(passes) < 20
+
+
+@pytest.mark.parametrize("cut", [{}, {"top_k": 3}, {"top_p": 0.5}])
+def test_samples_follow_the_models_distribution(cut):
+    model, (plain, _) = tiny.model(), tiny.network()
+    steps = tiny.ask(model, [TASK] * 600, temperature=0.3, max_tokens=1, **cut)
+    logits = plain(torch.tensor([steps[0].tokens.prompt])).logits[0, -1].detach()
+    chances, tokens = torch.softmax(logits.double() / 0.3, -1).sort(descending=True)
+    kept = cut.get("top_k") or (int((chances.cumsum(0) < 0.5).sum()) + 1 if cut else len(chances))
+    chances, seen = chances[:kept] / chances[:kept].sum(), Counter(each[0] for each in completions(steps))
+    assert set(seen) <= set(tokens[:kept].tolist())
+    head = min(kept - 1, 5)
+    observed = [seen[token] for token in tokens[:head].tolist()]
+    expected = [*(600 * chances[:head]).tolist(), 600 * chances[head:].sum().item()]
+    assert chisquare([*observed, 600 - sum(observed)], expected).pvalue > 0.001
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_new_weights_answer_as_a_cold_start_does(lora_rank):
+    warm, cold = (Policy(tiny.model(), SFTSettings(lora_rank=lora_rank)) for _ in range(2))
+    [before] = tiny.ask(warm.model, [TASK], max_tokens=10)
+    for policy in (warm, cold):
+        with policy.model.updating():
+            tiny.nudge(policy.network, 0.1)
+    [after], [expected] = (tiny.ask(policy.model, [TASK], max_tokens=10) for policy in (warm, cold))
+    assert before.tokens.completion != after.tokens.completion == expected.tokens.completion
+    assert after.tokens.logprobs == pytest.approx(expected.tokens.logprobs, abs=1e-4)
+    assert after.policy_version == before.policy_version + 1
+
+
+def test_it_serves_several_threads_each_with_its_own_loop():
+    model = tiny.model()
+    with ThreadPoolExecutor(5) as pool:
+        apart = list(pool.map(lambda each: tiny.ask(model, [each], max_tokens=6)[0], CONVERSATIONS))
+    assert completions(apart) == completions(tiny.ask(tiny.model(), CONVERSATIONS, max_tokens=6))
+
+
+def test_a_stop_string_ends_the_reply_and_is_left_out():
+    model = tiny.model()
+    [whole] = tiny.ask(model, [TASK], max_tokens=20)
+    text = model.tokenizer.decode(whole.tokens.completion)
+    stop = next(
+        letter for letter in text[3:] if letter.isascii() and letter.isalpha() and letter not in text[:3]
+    )
+    [cut] = tiny.ask(model, [TASK], max_tokens=20, stop=[stop])
+    assert (whole.finish_reason, cut.finish_reason) == ("length", "stop")
+    assert cut.output.content.strip() == text.partition(stop)[0].strip()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tool_choice": "required"},
+        {"tool_choice": {"type": "function", "function": {"name": "shell"}}},
+        {"response_format": {"type": "json_object"}},
+        {"sampling": Sampling(frequency_penalty=1)},
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(fields):
+    with pytest.raises(InputError, match="cannot honour"):
+        asyncio.run(tiny.model().complete(Request(messages=TASK, tools=SHELL, **fields)))
+
+
+def test_a_prompt_past_the_context_is_a_limit():
+    model = HFModel(*tiny.network(max_position_embeddings=64), name="hf:short")
+    with pytest.raises(LimitError, match="holds 64"):
+        tiny.ask(model, [[user("x " * 100)]])
+
+
+def test_a_failed_pass_is_an_infra_error_and_the_next_request_works():
+    model, failures = tiny.model(), [MemoryError("no room")]
+
+    def fail_once(*_):
+        if failures:
+            raise failures.pop()
+
+    model.network.get_input_embeddings().register_forward_hook(fail_once)
+    with pytest.raises(InfraError, match="no room"):
+        tiny.ask(model, [TASK], max_tokens=3)
+    assert completions(tiny.ask(model, [TASK], max_tokens=3)) == completions(
+        tiny.ask(tiny.model(), [TASK], max_tokens=3)
+    )
+
+
+def test_a_cancelled_request_leaves_the_batch():
+    model = tiny.model(drafting=False)
+    passes = count_tokens(model)
+
+    async def cancel_then_ask():
+        endless = asyncio.create_task(
+            model.complete(Request(messages=TASK, sampling=Sampling(max_tokens=4000)))
+        )
+        while not passes:
+            await asyncio.sleep(0.001)
+        assert endless.cancel()
+        await model.complete(Request(messages=[user("b")], sampling=Sampling(max_tokens=6)))
+
+    asyncio.run(cancel_then_ask())
+    assert passes[-2:] == [1, 1]

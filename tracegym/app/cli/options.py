@@ -1,0 +1,38 @@
+"""Makes a command's flags from a settings class, so that each default and help text is written once."""
+
+from collections.abc import Callable
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+import click
+
+from tracegym.core.noun import Settings
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+benchmark_option = click.option(
+    "--benchmark", required=True, metavar="NAME", help="A plugin such as minictf, or file.py:Class."
+)
+model_option = click.option(
+    "--model", required=True, metavar="SPEC", help="A Hugging Face id or folder, litellm:NAME, or expert."
+)
+
+
+def options_of(settings: type[Settings]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for name, field in reversed(settings.model_fields.items()):
+            kind: Any = field.annotation
+            flag, repeated = f"--{name.replace('_', '-')}", get_origin(kind) is list
+            if get_origin(kind) is Literal:
+                kind = click.Choice(get_args(kind))
+            elif repeated or get_origin(kind) is UnionType:
+                kind = next(each for each in get_args(kind) if each is not NoneType)
+            elif kind is bool:
+                flag += f"/--no-{flag[2:]}"
+            option = click.option(
+                flag, type=kind, default=field.default, multiple=repeated, help=field.description
+            )
+            command = option(command)
+        return command
+
+    return decorate

@@ -1,0 +1,71 @@
+"""`tracegym train`."""
+
+from typing import Any
+
+import click
+
+from tracegym.app.cli.options import benchmark_option, options_of
+from tracegym.app.cli.output import json_option, print_json, print_load_line
+from tracegym.app.running import AgentSettings
+from tracegym.core.checkpoint import Checkpoint
+from tracegym.core.training import GRPOSettings, SFTSettings
+
+_model_option = click.option("--model", required=True, metavar="ID", help="A Hugging Face id or folder.")
+_out_option = click.option("--out", required=True, metavar="DIR", help="The checkpoint folder to write.")
+
+
+@click.group("train")
+def command() -> None:
+    """Train a model, and write a checkpoint that any framework loads."""
+
+
+@command.command()
+@_model_option
+@click.option("--store", default="traces.db", metavar="PATH", help="The trajectories to learn from.")
+@_out_option
+@options_of(SFTSettings)
+@json_option
+def sft(as_json: bool, **options: Any) -> None:
+    """Imitate stored trajectories."""
+    from tracegym.app.training import train_sft
+
+    _report(train_sft(**options), options["out"], as_json)
+
+
+def _weights(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, float]:
+    weights = {}
+    for each in given:
+        name, equals, weight = each.rpartition("=")
+        weights[name if equals else each] = click.FLOAT.convert(weight, parameter, context) if equals else 1.0
+    return weights
+
+
+@command.command()
+@_model_option
+@benchmark_option
+@_out_option
+@click.option("--store", metavar="PATH", help="Keep the rollouts here.")
+@click.option(
+    "--reward",
+    "rewards",
+    multiple=True,
+    default=["binary"],
+    metavar="NAME[=WEIGHT]",
+    callback=_weights,
+    help="A reward plugin, or file.py:function. May be repeated.",
+)
+@options_of(AgentSettings)
+@options_of(GRPOSettings)
+@json_option
+def grpo(as_json: bool, **options: Any) -> None:
+    """Learn from a benchmark's rewards, with the agent in the loop."""
+    from tracegym.app.training import train_grpo
+
+    _report(train_grpo(**options), options["out"], as_json)
+
+
+def _report(checkpoint: Checkpoint, folder: str, as_json: bool) -> None:
+    if as_json:
+        print_json({"checkpoint": folder, **checkpoint.model_dump()})
+    else:
+        print_load_line(folder)

@@ -1,0 +1,117 @@
+"""The shipped recipe: a small pretrained model learns `minictf`, and is measured after each stage."""
+
+import gc
+import json
+import os
+import time
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from tracegym.app.destinations import check_folder
+from tracegym.app.report import Report, StageResult
+from tracegym.app.running import first_tasks, recording_to, run_tasks
+from tracegym.app.training import TrainingRun
+from tracegym.core.errors import TracegymError
+from tracegym.core.evaluation import Evaluation
+from tracegym.core.noun import Settings
+from tracegym.core.progress import note
+from tracegym.core.protocols import Model
+from tracegym.core.registry import registry
+from tracegym.core.runner import Runner
+from tracegym.core.session import Limits
+from tracegym.core.specs import open_adapter, open_benchmark, open_model
+from tracegym.core.training import GRPOSettings, SFTSettings
+
+TEACHER = (
+    "The teacher is a script, not a model. It gave traces for tier 1 only; "
+    "on tiers 2 and 3, GRPO had nothing but the verifier."
+)
+
+
+class Recipe(Settings):
+    """Chosen on the validation split, with other seeds than the reported ones."""
+
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    agent: str = "langchain"
+    test_tasks: int = 154
+    traces: int = 384
+    limits: Limits = Limits(max_turns=7, max_tokens=64, timeout=3600)
+    sft: SFTSettings = SFTSettings(epochs=1, learning_rate=1e-3)
+    grpo: GRPOSettings = GRPOSettings(
+        steps=12, tasks_per_step=7, learning_rate=1e-4, validation_tasks=42, validate_every=6
+    )
+
+
+def demo(out: str | os.PathLike[str] | None = None, seed: int = 0) -> Report:
+    """Run the demo. Without `out` it takes runs/demo, or the next of runs/demo-2, ... that is free."""
+    names = (Path("runs/demo" if number == 1 else f"runs/demo-{number}") for number in count(1))
+    return run_recipe(
+        Recipe(), next(name for name in names if not name.exists()) if out is None else Path(out), seed
+    )
+
+
+def run_recipe(recipe: Recipe, out: Path, seed: int) -> Report:
+    started = time.monotonic()
+    sft = SFTSettings(**recipe.sft.model_dump() | {"seed": seed})
+    grpo = GRPOSettings(**recipe.grpo.model_dump() | {"seed": seed})
+    check_folder(out, ("sft", "checkpoint", "report.json", "traces.db"))
+    benchmark, adapter = open_benchmark("minictf"), open_adapter(recipe.agent)
+    train_sft, train_grpo = registry().load("trainer", "sft"), registry().load("trainer", "grpo")
+    note(f"Training {recipe.model} on made-up security puzzles, through a {recipe.agent} agent.\n{TEACHER}")
+    run = TrainingRun(recipe.model, out / "sft")
+    policy = run.load(sft)
+    out.mkdir(parents=True, exist_ok=True)
+    with recording_to(out / "traces.db") as sink:
+        runner = Runner(
+            benchmark, open_model("expert", benchmark), adapter, sink, recipe.limits, concurrency=64
+        )
+        stages = _Stages(runner, recipe.test_tasks, seed)
+        stages.measure("base", policy.model)
+
+        tasks = first_tasks(benchmark, recipe.traces, "train", seed, [1])
+        traces = run_tasks("Collecting traces", replace(runner, tags={"stage": "collect"}), tasks, seed)
+        run.save(policy, train_sft(policy, [each for each in traces if each.solved], sft))
+
+        # GRPO starts from the saved weights, with a LoRA of its own.
+        del policy
+        run = TrainingRun(out / "sft", out / "checkpoint")
+        policy = run.load(grpo)
+        stages.measure("sft", policy.model)
+
+        rewards = {"binary": registry().load("reward", "binary")}
+        learner = replace(runner, model=policy.model, rewards=rewards)
+        checkpoint = run.save(policy, train_grpo(policy, learner, {"binary": 1.0}, grpo, [2, 3]))
+
+        # What is measured last is the exported folder, loaded as a user would load it.
+        del policy, learner
+        stages.measure("grpo", open_model(out / "checkpoint"))
+    report = Report(
+        seconds=time.monotonic() - started, seed=seed, folder=str(out), teacher=TEACHER, stages=stages.results
+    )
+    (out / "report.json").write_text(json.dumps(report.model_dump(), indent=2) + "\n", encoding="utf-8")
+    final = report.stages[-1].model_dump(include={"tasks", "solved", "rate", "ci95", "settings"})
+    checkpoint.model_copy(update={"evaluation": final}).write(out / "checkpoint")
+    return report
+
+
+class _Stages:
+    """Measures each stage's model on the same test tasks. Nothing is ever chosen by these results."""
+
+    def __init__(self, runner: Runner, tasks: int, seed: int) -> None:
+        self.results: list[StageResult] = []
+        self._runner, self._seed = runner, seed
+        self._tasks = first_tasks(runner.benchmark, tasks, "test", seed, ())
+        self._since = time.monotonic()
+
+    def measure(self, name: str, model: Model) -> None:
+        gc.collect()  # the stage before has left a network behind
+        runner = replace(self._runner, model=model, tags={"stage": name})
+        trajectories = run_tasks(f"Evaluating {name}", runner, self._tasks, self._seed)
+        settings = {"benchmark": "minictf", "split": "test", "seed": self._seed, "temperature": 0.0}
+        evaluation = Evaluation.of(trajectories, **settings, **runner.limits.model_dump())
+        if not evaluation.tasks:
+            raise TracegymError(f"No episode could be scored. The first cause: {trajectories[0].error}")
+        before, now = self.results[-1] if self.results else None, time.monotonic()
+        self.results.append(StageResult.following(before, name, evaluation, now - self._since))
+        self._since = now

@@ -1,0 +1,140 @@
+"""`train_sft` and `train_grpo`: from a model to a checkpoint folder."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tracegym.app.destinations import check_folder
+from tracegym.app.running import AgentSettings, BenchmarkSpec, check_store, recording_to
+from tracegym.core.checkpoint import FILE, Checkpoint, Stage
+from tracegym.core.episode import StoreSpec
+from tracegym.core.errors import InputError
+from tracegym.core.progress import note
+from tracegym.core.registry import registry
+from tracegym.core.runner import Runner
+from tracegym.core.selection import draw_tasks
+from tracegym.core.specs import full_model_spec, open_adapter, open_benchmark
+from tracegym.core.training import GRPOSettings, SFTSettings, TrainSettings
+from tracegym.core.trajectory import Trajectory
+from tracegym.recorders.reading import open_traces
+
+if TYPE_CHECKING:
+    from tracegym.trainers.policy import Policy
+
+Location = str | os.PathLike[str]
+
+
+def train_sft(model: Location, *, store: Location, out: Location, **options: Any) -> Checkpoint:
+    """Teach a model the store's finished trajectories. `options` are the flags of `tracegym train sft`."""
+    settings = SFTSettings(**options)
+    run = TrainingRun(model, out)
+    with open_traces(store) as traces:
+        left_out = Counter[str]()
+        chosen = _worth_imitating(traces.trajectories(), settings.min_score, left_out)
+        if (first := next(chosen, None)) is None:
+            found = f"Left out: {_counts(left_out)}" if left_out else "It is empty"
+            raise InputError(
+                f"{store} has nothing to train on. {found}. "
+                "Add runs with `tracegym collect` or `tracegym.record`."
+            )
+        train = registry().load("trainer", "sft")
+        policy = run.load(settings)
+        stage = train(policy, chain([first], chosen), settings)
+    if left_out:
+        note(f"Trajectories left out: {_counts(left_out)}.")
+    return run.save(policy, stage.model_copy(update={"data": stage.data | {"left_out": dict(left_out)}}))
+
+
+def train_grpo(
+    model: Location,
+    benchmark: BenchmarkSpec,
+    *,
+    out: Location,
+    store: StoreSpec | None = None,
+    rewards: Mapping[str, float] | None = None,
+    **options: Any,
+) -> Checkpoint:
+    """Improve a model on a benchmark's train split. `options` are the flags of `tracegym train grpo`.
+
+    `rewards` gives a weight to each reward plugin; left out, it is {"binary": 1}.
+    """
+    episodes = AgentSettings(
+        **{name: options.pop(name) for name in AgentSettings.model_fields.keys() & options}
+    )
+    settings, weights = GRPOSettings(**options), dict(rewards or {"binary": 1.0})
+    run = TrainingRun(model, out)
+    for name, weight in weights.items():
+        if not isinstance(weight, int | float) or not math.isfinite(weight):
+            raise InputError(f"The weight of the reward {name} is {weight!r}. Give a number.")
+    functions = {name: registry().load("reward", name) for name in weights}
+    opened = open_benchmark(benchmark, episodes.sandbox)
+    for split in ("train", "validation") if settings.validation_tasks else ("train",):
+        next(draw_tasks(opened, split, settings.seed, episodes.difficulty))
+    adapter = open_adapter(episodes.agent)
+    check_store(store)
+    train = registry().load("trainer", "grpo")
+    policy = run.load(settings)
+    with recording_to(store) as sink:
+        runner = Runner(
+            opened,
+            policy.model,
+            adapter,
+            sink,
+            episodes.limits,
+            rewards=functions,
+            concurrency=episodes.concurrency,
+        )
+        stage = train(policy, runner, weights, settings, episodes.difficulty)
+    named = {"benchmark": benchmark if isinstance(benchmark, str) else type(opened).__name__}
+    return run.save(policy, stage.model_copy(update={"data": named | {"agent": episodes.agent} | stage.data}))
+
+
+class TrainingRun:
+    """Checks the model's spec and the destination at once. torch is imported only by `load`."""
+
+    def __init__(self, model: Location, out: Location) -> None:
+        backend, _, self._name = full_model_spec(model).partition(":")
+        if backend != "hf":
+            raise InputError(f"{model} has no weights to train here. Give a Hugging Face id or folder.")
+        self._out, source = Path(out), Path(self._name).expanduser()
+        check_folder(self._out, ("config.json", "README.md", FILE))
+        self._earlier = (
+            Checkpoint.read(source) if (source / FILE).exists() else Checkpoint(base_model=self._name)
+        )
+
+    def load(self, settings: TrainSettings) -> "Policy":
+        from tracegym.trainers.policy import Policy
+
+        return Policy.load(self._name, settings)
+
+    def save(self, policy: "Policy", stage: Stage) -> Checkpoint:
+        from tracegym.trainers.export import save
+
+        checkpoint = Checkpoint(base_model=self._earlier.base_model, recipe=[*self._earlier.recipe, stage])
+        save(policy, checkpoint, self._out)
+        return checkpoint
+
+
+def _worth_imitating(
+    trajectories: Iterable[Trajectory], min_score: float, left_out: Counter[str]
+) -> Iterator[Trajectory]:
+    """Finished runs that were not scored as failures. Held-out tasks never reach training."""
+    for each in trajectories:
+        if each.task and each.task.split in ("validation", "test"):
+            left_out[f"from the {each.task.split} split"] += 1
+        elif each.status != "done":
+            left_out[f"with the status {each.status}"] += 1
+        elif each.score and each.score.outcome < min_score:
+            left_out[f"scored below {min_score:g} (see --min-score)"] += 1
+        elif not each.steps:
+            left_out["with no model call"] += 1
+        else:
+            yield each
+
+
+def _counts(reasons: Counter[str]) -> str:
+    return ", ".join(f"{count} {reason}" for reason, count in reasons.items())

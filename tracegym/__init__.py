@@ -7,24 +7,50 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tracegym.app.demo import demo as demo
     from tracegym.app.loading import load as load
+    from tracegym.app.plugins import list_plugins as list_plugins
     from tracegym.app.recording import episode as episode
     from tracegym.app.recording import record as record
+    from tracegym.app.running import collect as collect
+    from tracegym.app.running import evaluate as evaluate
+    from tracegym.app.training import train_grpo as train_grpo
+    from tracegym.app.training import train_sft as train_sft
+    from tracegym.core.benchmark import Benchmark as Benchmark
+    from tracegym.core.benchmark import Environment as Environment
+    from tracegym.core.checkpoint import Checkpoint as Checkpoint
+    from tracegym.core.errors import InfraError as InfraError
+    from tracegym.core.errors import InputError as InputError
+    from tracegym.core.errors import LimitError as LimitError
+    from tracegym.core.errors import TracegymError as TracegymError
+    from tracegym.core.errors import TracegymWarning as TracegymWarning
+    from tracegym.core.evaluation import Evaluation as Evaluation
+    from tracegym.core.hooks import Lazy as Lazy
+    from tracegym.core.hooks import hookimpl as hookimpl
+    from tracegym.core.message import Message as Message
+    from tracegym.core.message import ToolCall as ToolCall
+    from tracegym.core.step import Request as Request
+    from tracegym.core.step import Sampling as Sampling
+    from tracegym.core.step import Step as Step
+    from tracegym.core.task import Task as Task
+    from tracegym.core.trajectory import Score as Score
+    from tracegym.core.trajectory import ToolResult as ToolResult
+    from tracegym.core.trajectory import Trajectory as Trajectory
     from tracegym.recorders.store import Store as Store
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "app.demo": ["demo"],
     "app.loading": ["load"],
+    "app.plugins": ["list_plugins"],
     "app.recording": ["episode", "record"],
     "app.running": ["collect", "evaluate"],
     "app.training": ["train_grpo", "train_sft"],
-    "app.demo": ["demo"],
-    "app.plugins": ["list_plugins"],
-    "core.checkpoint": ["Checkpoint"],
-    "core.evaluation": ["Evaluation"],
     "core.benchmark": ["Benchmark", "Environment"],
+    "core.checkpoint": ["Checkpoint"],
     "core.errors": ["InfraError", "InputError", "LimitError", "TracegymError", "TracegymWarning"],
+    "core.evaluation": ["Evaluation"],
     "core.hooks": ["Lazy", "hookimpl"],
     "core.message": ["Message", "ToolCall"],
     "core.step": ["Request", "Sampling", "Step"],

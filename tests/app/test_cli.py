@@ -127,7 +127,8 @@ def test_bad_input_exits_2_with_its_cause_and_changes_nothing(line, message):
 
 def test_a_run_in_which_nothing_could_be_scored_exits_1():
     Path("down.py").write_text(
-        "class Down:\n    name = 'down'\n    async def complete(self, request):\n        raise OSError('refused')\n"
+        "class Down:\n    name = 'down'\n"
+        "    async def complete(self, request):\n        raise OSError('refused')\n"
     )
     done = run("eval --benchmark minictf --model down.py:Down --tasks 2 --json")
     assert done.exit_code == 1

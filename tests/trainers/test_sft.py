@@ -132,9 +132,11 @@ def test_plain_transformers_loads_the_checkpoint_and_replies_alike(tmp_path):
     program = f"""
 from transformers import AutoModelForCausalLM, AutoTokenizer
 import sys
-tokenizer, model = AutoTokenizer.from_pretrained({str(out)!r}), AutoModelForCausalLM.from_pretrained({str(out)!r})
+tokenizer = AutoTokenizer.from_pretrained({str(out)!r})
+model = AutoModelForCausalLM.from_pretrained({str(out)!r})
 messages = {[{"role": each.role, "content": each.content} for each in TASK]!r}
-inputs = tokenizer.apply_chat_template(messages, tools={SHELL!r}, add_generation_prompt=True, return_tensors="pt")
+tools = {SHELL!r}
+inputs = tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, return_tensors="pt")
 print(model.generate(**inputs, max_new_tokens=80)[0].tolist())
 assert "tracegym" not in sys.modules and "peft" not in type(model).__module__
 """

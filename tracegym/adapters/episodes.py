@@ -23,8 +23,8 @@ def task_of(prompt: str = "", structured: Any = None) -> Task | None:
 
 def place_of(sink: Sink) -> Hashable:
     """Equal for two sinks that write to one store."""
-    path = getattr(sink._recorder, "path", sink._store)
-    return os.path.realpath(path) if isinstance(path, str | os.PathLike) else id(sink._store)
+    path = getattr(sink.recorder, "path", sink.store)
+    return os.path.realpath(path) if isinstance(path, str | os.PathLike) else id(sink.store)
 
 
 class _Stores(Sink):
@@ -37,14 +37,14 @@ class _Stores(Sink):
 
     def add(self, sink: Sink) -> bool:
         """Whether the sink's store is new."""
-        if sink._store is None or sink in self._seen:
+        if sink.store is None or sink in self._seen:
             return False
         self._seen.add(sink)
         return self.sinks.setdefault(place_of(sink), sink) is sink
 
     def send(self, event: str, **arguments: Any) -> None:
         for sink in self.sinks.values():
-            sink._deliver(event, arguments)
+            sink.deliver(event, arguments)
         super().send(event, **arguments)
 
 
@@ -71,13 +71,13 @@ class RecordedEpisode(Episode):
         with self._lock:
             if not self._stores.add(sink):
                 return
-            sink._deliver("episode_start", {"trajectory": self._head})
+            sink.deliver("episode_start", {"trajectory": self._head})
             for index, step in enumerate(self._steps):
-                sink._deliver("step", {"trajectory_id": self.id, "index": index, "step": step})
+                sink.deliver("step", {"trajectory_id": self.id, "index": index, "step": step})
             for index, result in enumerate(self._results):
-                sink._deliver("tool_result", {"trajectory_id": self.id, "index": index, "result": result})
+                sink.deliver("tool_result", {"trajectory_id": self.id, "index": index, "result": result})
             if self.finished:
-                sink._deliver("episode_end", {"trajectory": self.trajectory})
+                sink.deliver("episode_end", {"trajectory": self.trajectory})
 
     def begin_run(self, task: Task | None) -> None:
         with self._lock:

@@ -39,7 +39,7 @@ class Recipe(Settings):
     limits: Limits = Limits(max_turns=7, max_tokens=64, timeout=3600)
     sft: SFTSettings = SFTSettings(epochs=1, learning_rate=1e-3)
     grpo: GRPOSettings = GRPOSettings(
-        steps=12, tasks_per_step=7, learning_rate=1e-4, validation_tasks=42, validate_every=6
+        steps=10, tasks_per_step=7, learning_rate=2.5e-4, validation_tasks=42, validate_every=5
     )
 
 

@@ -38,31 +38,32 @@ class Sink:
     """Delivers events to one store and to every listening plugin. It warns, and never raises."""
 
     def __init__(self, store: StoreSpec | None) -> None:
-        self._store = store
-        self._recorder: Recorder | None = None
+        self.store = store
+        self.recorder: Recorder | None = None
         self._lock = threading.Lock()
         self._last_failure: str | None = None
         if store is not None:
             # Opened now, so that a relative path keeps its meaning if the program changes folder.
-            self._deliver(None, {})
+            self.deliver(None, {})
 
     def send(self, event: str, **arguments: Any) -> None:
-        if self._store is not None:
-            self._deliver(event, arguments)
+        if self.store is not None:
+            self.deliver(event, arguments)
         registry().emit(event, **arguments)
 
-    def _deliver(self, event: str | None, arguments: dict[str, Any]) -> None:
-        assert self._store is not None
+    def deliver(self, event: str | None, arguments: dict[str, Any]) -> None:
+        """Give an event to the store alone. Without an event, only open the store."""
+        assert self.store is not None
         try:
             with self._lock:
-                if self._recorder is None:
-                    self._recorder = open_recorder(self._store)
+                if self.recorder is None:
+                    self.recorder = open_recorder(self.store)
             if event:
-                getattr(self._recorder, event)(*arguments.values())
+                getattr(self.recorder, event)(*arguments.values())
         except Exception as error:  # noqa: BLE001 - no fault of a recorder may reach the agent
             if describe(error) != self._last_failure:
                 self._last_failure = describe(error)
-                warn(f"tracegym cannot record to {self._store}: {describe(error)}")
+                warn(f"tracegym cannot record to {self.store}: {describe(error)}")
 
 
 class Episode:

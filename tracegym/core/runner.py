@@ -5,6 +5,7 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from tracegym.core import threads
 from tracegym.core.benchmark import Benchmark, Environment
@@ -14,7 +15,7 @@ from tracegym.core.protocols import Adapter, Model, Reward
 from tracegym.core.session import Limits, Session
 from tracegym.core.task import Task
 from tracegym.core.tools import FunctionTool
-from tracegym.core.trajectory import Score, Status, Trajectory
+from tracegym.core.trajectory import Origin, Score, Status, Trajectory
 
 #: Seconds that a cancelled agent, or an environment that is closing, gets to tidy up.
 _GRACE = 5
@@ -53,8 +54,8 @@ class Runner:
         return [finished[index] for index in sorted(finished)]
 
     async def run(self, task: Task, seed: int = 0) -> Trajectory:
-        origin = getattr(self.model, "origin", "recorded")
-        episode = Episode(self.sink, task, origin=origin, tags=self.tags)  # type: ignore[arg-type]
+        origin: Origin = getattr(self.model, "origin", "recorded")
+        episode = Episode(self.sink, task, origin=origin, tags=self.tags)
         try:
             environment = await self._open(task)
             try:
@@ -97,7 +98,7 @@ class Runner:
         acting = asyncio.ensure_future(self.adapter.run(agent, task.text))
         acting.add_done_callback(lambda done: done.cancelled() or done.exception())
         try:
-            ends: list[asyncio.Future[object]] = [acting, asyncio.wrap_future(session.stopped)]  # type: ignore[list-item]
+            ends: list[asyncio.Future[Any]] = [acting, asyncio.wrap_future(session.stopped)]
             done, _ = await asyncio.wait(ends, timeout=self.limits.timeout, return_when="FIRST_COMPLETED")
             if not done:
                 session.time_out()

@@ -35,21 +35,17 @@ class FunctionTool:
         self.description = (doc.description or "").strip()
         notes = {parameter.arg_name: parameter.description for parameter in doc.params}
         try:
-            hints = get_type_hints(inner if inspect.isroutine(inner) else inner.__call__, include_extras=True)
-            # Fields go by alias, since a parameter may be called `schema`, `copy` or `_id`.
-            fields: dict[str, Any] = {
-                f"field_{name}": (
-                    hints.get(name, Any),
-                    Field(
-                        ... if parameter.default is parameter.empty else parameter.default,
-                        alias=name,
-                        **({"description": notes[name]} if notes.get(name) else {}),
-                    ),
-                )
-                for name, parameter in inspect.signature(function).parameters.items()
-                if name not in fixed
-                and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            }
+            annotated = inner if inspect.isroutine(inner) else type(inner).__call__
+            hints = get_type_hints(annotated, include_extras=True)
+            fields: dict[str, Any] = {}
+            for name, parameter in inspect.signature(function).parameters.items():
+                if name in fixed or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                    continue
+                given: dict[str, Any] = {"description": notes[name]} if notes.get(name) else {}
+                if parameter.default is not parameter.empty:
+                    given["default"] = parameter.default
+                # By alias, since a parameter may be called `schema`, `copy` or `_id`.
+                fields[f"field_{name}"] = hints.get(name, Any), Field(alias=name, **given)
             self._arguments = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
             self.parameters = self._arguments.model_json_schema(schema_generator=_Untitled)
         except (NameError, PydanticUserError) as error:

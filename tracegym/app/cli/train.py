@@ -36,7 +36,7 @@ def _weights(context: click.Context, parameter: click.Parameter, given: tuple[st
     weights = {}
     for each in given:
         name, equals, weight = each.rpartition("=")
-        weights[name if equals else each] = click.FLOAT.convert(weight, parameter, context) if equals else 1.0
+        weights[name if equals else each] = click.FLOAT(weight, parameter, context) if equals else 1.0
     return weights
 
 

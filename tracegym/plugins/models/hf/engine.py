@@ -10,6 +10,7 @@ import torch
 
 from tracegym.core.errors import InfraError, describe
 from tracegym.plugins.models.hf.generation import Generation
+from tracegym.plugins.models.hf.memory import release_memory
 
 #: The thread ends after this many idle seconds, so that a model nobody holds can be freed.
 _IDLE_SECONDS = 2
@@ -46,7 +47,9 @@ class Engine:
         with self._weights:
             self._decoder = None
             self.policy_version += 1
+            release_memory()
             yield
+            release_memory()
 
     def _serve(self) -> None:
         while batch := self._next_batch():

@@ -50,7 +50,7 @@ class FastLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if any(each.requires_grad for each in self.parameters()) or not _suits(self.weight):
             return super().forward(input)
-        result: Tensor = _FrozenProduct.apply(input, self.weight, self.bias)
+        result: Tensor = _FrozenProduct.apply(input, self.weight, self.bias)  # type: ignore[no-untyped-call]
         return result
 
 

@@ -1,6 +1,7 @@
 """Advances many replies in one forward pass over their prefix tree."""
 
 from functools import partial
+from itertools import count, groupby
 from typing import Any
 
 import torch
@@ -28,19 +29,18 @@ class TreeDecoder:
         """One forward pass, for as many of the oldest replies as there is room for."""
         plans = self._plan(waiting)
         trie = self._cache.trie
-        runs, rows, paths = [], dict[int, int](), {}
+        runs, rows, paths = list[tuple[list[int], int]](), dict[int, int](), {}
         # Sorted, so that neighbours in the row share most of their ancestors.
         for generation, (tokens, known) in sorted(plans.items(), key=lambda plan: plan[1][0]):
             # The last known token is computed even if it is cached, as logits are not kept.
             start = min(len(trie.match(tokens)), known - 1)
             path = paths[generation] = trie.insert(tokens)
-            for at in range(start, len(path)):
-                if path[at] not in rows:
-                    rows[path[at]] = len(rows)
-                    if runs and runs[-1][0] is path and runs[-1][1] + runs[-1][2] == at:
-                        runs[-1][2] += 1
-                    else:
-                        runs.append([path, at, 1])
+            for in_row, stretch in groupby(path[start:], key=set(rows).__contains__):
+                nodes = list(stretch)
+                start += len(nodes)
+                if not in_row:
+                    runs.append((path[:start], len(nodes)))
+                    rows.update(zip(nodes, count(len(rows))))
         wanted = {node for generation, (_, known) in plans.items() for node in paths[generation][known - 1 :]}
         place = {node: index for index, node in enumerate(wanted)}
         tensor = partial(torch.tensor, dtype=torch.long, device=self._network.device)
@@ -50,7 +50,7 @@ class TreeDecoder:
             logits_to_keep=tensor([rows[node] for node in place]),
             use_cache=False,
             tree=TreeLayout(
-                [(path[: at + count], count) for path, at, count in runs],
+                runs,
                 self._network.device,
                 partial(self._cache.write, tensor(list(rows))),
             ),
@@ -99,8 +99,8 @@ class TreeDecoder:
     def _fitting(self, waiting: list[Generation]) -> list[Generation]:
         """The oldest replies that leave a quarter of the cache free, and always the first."""
         together = Trie()
-        for count, generation in enumerate(waiting):
+        for taken, generation in enumerate(waiting):
             together.insert(generation.tokens)
-            if count and len(together) > self._cache.capacity * 3 // 4:
-                return waiting[:count]
+            if taken and len(together) > self._cache.capacity * 3 // 4:
+                return waiting[:taken]
         return waiting

@@ -25,7 +25,7 @@ def make_rollouts(network):
     for at in range(len(REWARDS)):
         prompt, steps = [3, 4, 5, 10 + at // 4], []
         for _ in range(2):
-            reply = [7, 8, *(source.randrange(20, 23) for _ in range(source.randrange(1, 6))), 600]
+            reply = [7, 8, *(source.randrange(20, 23) for _ in range(source.randrange(1, 6))), 60]
             true = tiny.one_by_one(network, prompt, reply, TEMPERATURE).tolist()
             old = [each + source.uniform(-0.5, 0.5) for each in true]
             tokens = Tokens(prompt=prompt, completion=reply, logprobs=old)

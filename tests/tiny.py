@@ -23,11 +23,14 @@ _RECURRENT = {
 ARCHITECTURES = {
     "llama": ("llama", "smollm2", {"attention_dropout": 0.5, "tie_word_embeddings": True}),
     "qwen2": ("qwen2", "qwen2_5", {}),
+    "phi3": ("phi3", "phi3", {}),
     "qwen3": ("qwen3", "qwen3", {}),
     "sliding": ("mistral", "smollm2", {"sliding_window": 7}),
     "gpt2": ("gpt2", "none", {}),
     "qwen3_5": ("qwen3_5_text", "qwen3_5_nothink", _RECURRENT),
     "softcap": ("gemma2", "gemma", {}),
+    # Its window never reaches the attention function, and its router is a linear layer.
+    "phimoe": ("phimoe", "phi3", {"num_local_experts": 4, "sliding_window": 7}),
 }
 
 

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from tracegym.core.trajectory import Score as Score
     from tracegym.core.trajectory import ToolResult as ToolResult
     from tracegym.core.trajectory import Trajectory as Trajectory
+    from tracegym.recorders.reading import open_traces as open_traces
     from tracegym.recorders.store import Store as Store
 
 __version__ = "0.1.0"
@@ -56,6 +57,7 @@ _HOMES = {
     "core.step": ["Request", "Sampling", "Step"],
     "core.task": ["Task"],
     "core.trajectory": ["Score", "ToolResult", "Trajectory"],
+    "recorders.reading": ["open_traces"],
     "recorders.store": ["Store"],
 }
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names}

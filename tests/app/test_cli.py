@@ -98,6 +98,11 @@ GRPO = "train grpo --benchmark minictf --out out --model"
         (f"{GRPO} expert", "no weights to train"),
         (f"{GRPO} base --reward binray", "Did you mean binary?"),
         (f"{GRPO} base --reward binary=much", "not a valid float"),
+        (f"{GRPO} base --reward bench.py:run", "function of (trajectory, environment)"),
+        (f"{EVAL} --store notes.txt/s.db", "Choose another --store"),
+        ("eval --benchmark bench.py:Bare --model expert --split Test", "There is no split 'Test'"),
+        ("eval --benchmark bench.py:Bare --model expert --difficulty 1", "have no difficulty"),
+        ("eval --benchmark minictf --model vllm:x", "The model plugins are expert, hf, litellm"),
         (f"{GRPO} base --rollouts 1", "rollouts is 1"),
         ("demo --out notes.txt", "is not a folder"),
         ("demo --seed -1", "seed is -1"),
@@ -166,3 +171,50 @@ def test_without_the_extras_it_records_and_otherwise_names_the_one_to_install(li
         assert done.returncode == 2
         assert f'pip install ".[{extra}]"' in done.stderr
         assert "Traceback" not in done.stderr
+
+
+SUMS = """
+import tracegym
+print("imported")
+
+class Sums(tracegym.Benchmark):
+    def tasks(self, split, seed):
+        return [tracegym.Task(id="1", prompt="2 + 2?")]
+    def verify(self, task, environment, answer):
+        print("verifying")
+        return answer == "4"
+    def expert(self, task):
+        return "4"
+
+class Broken(Sums):
+    def verify(self, task, environment, answer):
+        return 1 / 0
+"""
+
+
+def test_what_a_benchmark_prints_stays_out_of_the_json():
+    Path("sums.py").write_text(SUMS)
+    done = run("eval --benchmark sums.py:Sums --model expert --tasks 1 --json")
+    assert json.loads(done.stdout)["solved"] == 1
+    assert done.stderr.split()[:2] == ["imported", "verifying"]
+
+
+def test_test_runs_stay_out_of_training_when_the_benchmark_does_not_mark_its_splits():
+    Path("sums.py").write_text(SUMS)
+    value("eval --benchmark sums.py:Sums --model expert --tasks 1 --store s.db")
+    done = run("train sft --model base --store s.db --out out")
+    assert done.exit_code == 2
+    assert "1 from the test split" in done.stderr
+
+
+def test_a_verifier_that_fails_on_every_answer_fails_the_run():
+    Path("sums.py").write_text(SUMS)
+    done = run("eval --benchmark sums.py:Broken --model expert --tasks 1 --json")
+    assert (done.exit_code, json.loads(done.stdout)["verifier_errors"]) == (1, 1)
+    assert "ZeroDivisionError" in done.stderr
+
+
+def test_the_functions_take_the_flags_as_keywords():
+    assert tracegym.evaluate("minictf", "expert", tasks=1, difficulty=2).results[0].difficulty == 2
+    with pytest.raises(tracegym.InputError, match="There is no option taks"):
+        tracegym.evaluate("minictf", "expert", taks=1)

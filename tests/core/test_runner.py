@@ -1,4 +1,5 @@
 import asyncio
+import sqlite3
 import threading
 
 import pytest
@@ -154,3 +155,21 @@ async def evaluate_inside_a_loop():
 
 def test_it_runs_where_an_event_loop_is_running_already():
     assert asyncio.run(evaluate_inside_a_loop()).solved == 3
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_state_that_is_bound_to_its_thread_works_through_an_episode(agent):
+    class Database(Orders):
+        def open(self, task):
+            database = sqlite3.connect(":memory:")
+
+            def lookup_order(number: int) -> str:
+                database.execute("CREATE TABLE seen AS SELECT ?", [number])
+                return "shipped"
+
+            return Environment(tools=[lookup_order], state=database, close=database.close)
+
+        def verify(self, task, environment, answer):
+            return environment.state.execute("SELECT * FROM seen").fetchall() == [(7,)]
+
+    assert [each.solved for each in run(LOOK_THEN_ANSWER, agent, Database())] == [True] * 3

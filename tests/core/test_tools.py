@@ -7,7 +7,12 @@ import pytest
 from pydantic import BaseModel
 
 from tracegym import InputError
+from tracegym.core.threads import Worker
 from tracegym.core.tools import BadArguments, FunctionTool
+
+
+def tool_of(function):
+    return FunctionTool(function, Worker())
 
 
 def search(state, title: str, schema: Literal["a", "b"] = "a", limit: int = 3) -> list:
@@ -20,7 +25,7 @@ def search(state, title: str, schema: Literal["a", "b"] = "a", limit: int = 3) -
 
 
 def test_the_schema_comes_from_the_signature_and_docstring():
-    tool = FunctionTool(partial(search, "é"))
+    tool = tool_of(partial(search, "é"))
     assert (tool.name, tool.description) == ("search", "Search the notes.")
     assert tool.parameters == {
         "type": "object",
@@ -42,7 +47,7 @@ def test_an_async_tool_gets_its_models_built():
     async def double(point: Point) -> int:
         return point.x * 2
 
-    assert asyncio.run(FunctionTool(double)({"point": {"x": 2}})) == "4"
+    assert asyncio.run(tool_of(double)({"point": {"x": 2}})) == "4"
 
 
 def test_an_argument_that_the_benchmark_fixed_cannot_be_replaced_by_the_model():
@@ -50,11 +55,11 @@ def test_an_argument_that_the_benchmark_fixed_cannot_be_replaced_by_the_model():
         return root + name
 
     with pytest.raises(BadArguments, match="root: Extra inputs"):
-        asyncio.run(FunctionTool(partial(read, root="safe/"))({"name": "a", "root": "other/"}))
+        asyncio.run(tool_of(partial(read, root="safe/"))({"name": "a", "root": "other/"}))
 
 
 def test_a_parameter_that_json_cannot_hold_is_refused():
     def send(connection: socket.socket) -> None: ...
 
     with pytest.raises(InputError, match="The tool send needs parameters that JSON can hold"):
-        FunctionTool(send)
+        tool_of(send)

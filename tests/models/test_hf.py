@@ -1,4 +1,5 @@
 import asyncio
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,6 +7,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
+import tracegym
 from tests import tiny
 from tests.chat.families import SHELL, TASK, user
 from tracegym import InfraError, InputError, LimitError, Request, Sampling
@@ -168,3 +170,18 @@ def test_a_cancelled_request_leaves_the_batch():
 
     asyncio.run(cancel_then_ask())
     assert passes[-2:] == [1, 1]
+
+
+def test_longrope_is_held_to_the_length_at_which_its_rotations_change():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    parts = tiny.network("phi3", original_max_position_embeddings=40, rope_parameters=rope)
+    with pytest.raises(LimitError, match="holds 40"):
+        tiny.ask(HFModel(*parts, name="hf:phi"), [[user("x " * 100)]])
+
+
+def test_a_reply_that_outlasts_the_episode_is_the_policys_failure():
+    model = tiny.model()
+    model.network.get_input_embeddings().register_forward_hook(lambda *_: time.sleep(0.1))
+    evaluation = tracegym.evaluate(tiny.Coin, model, tasks=1, timeout=0.3)
+    assert (evaluation.statuses, evaluation.rate) == ({"truncated": 1}, 0)
+    assert "time limit" in evaluation.results[0].error

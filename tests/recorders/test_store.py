@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from tests.recorders.samples import begin, investigation, play, run, step
-from tracegym import InputError, Score, Store, Task, TracegymError
+from tracegym import InputError, Score, Store, Task, TracegymError, TracegymWarning, Trajectory
 from tracegym.core.episode import Episode, Sink
 from tracegym.recorders import listing, opening
 
@@ -156,3 +156,11 @@ def test_a_page_of_30000_trajectories_needs_no_scan(store):
         assert listing.writers(connection) == []
         assert listing.ids_from(connection, "29999") == ["29999"]
     assert len(thousands_of_instructions) < 30  # one scan takes more than this alone
+
+
+def test_a_score_on_another_scale_is_kept_with_a_warning(tmp_path):
+    with Store(tmp_path / "traces.db") as store:
+        store.add(Trajectory(id="run", status="done"))
+        with pytest.warns(TracegymWarning, match="outside 0 to 1"):
+            store.score("run", 4)
+        assert store.get("run").score.outcome == 4

@@ -33,12 +33,13 @@ def sampled_rate(model):
         ("langchain", {"learning_rate": 3e-3}),
         ("autogen", {"learning_rate": 3e-3, "beta": 0.01, "updates_per_step": 2}),
         ("strands", {"learning_rate": 2e-3, "lora_rank": 0, "loss_type": "grpo"}),
+        ("plain", {"learning_rate": 2e-3, "lora_rank": 0, "beta": 0.01, "precision": "bf16"}),
     ],
 )
 def test_grpo_raises_the_solve_rate_through_a_real_agent(agent, options, undecided, tmp_path):
     store, out = tmp_path / "traces.db", tmp_path / "out"
     checkpoint = tracegym.train_grpo(
-        undecided, tiny.Coin, out=out, store=store, agent=agent, steps=8, **QUICK, **options
+        undecided, tiny.Coin, out=out, store=store, agent=agent, steps=8, **QUICK | options
     )
     assert sampled_rate(undecided) < 0.75
     assert sampled_rate(out) > 0.9

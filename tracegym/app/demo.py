@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tracegym.app.destinations import check_folder
 from tracegym.app.report import Report, StageResult
-from tracegym.app.running import first_tasks, recording_to, run_tasks
+from tracegym.app.running import check_store, first_tasks, recording_to, run_tasks
 from tracegym.app.training import TrainingRun
 from tracegym.core.errors import TracegymError
 from tracegym.core.evaluation import Evaluation
@@ -55,7 +55,8 @@ def run_recipe(recipe: Recipe, out: Path, seed: int) -> Report:
     started = time.monotonic()
     sft = SFTSettings(**recipe.sft.model_dump() | {"seed": seed})
     grpo = GRPOSettings(**recipe.grpo.model_dump() | {"seed": seed})
-    check_folder(out, ("sft", "checkpoint", "report.json", "traces.db"))
+    check_folder(out, ("sft", "checkpoint", "report.json"))
+    check_store(out / "traces.db")
     benchmark, adapter = open_benchmark("minictf"), open_adapter(recipe.agent)
     train_sft, train_grpo = registry().load("trainer", "sft"), registry().load("trainer", "grpo")
     note(f"Training {recipe.model} on made-up security puzzles, through a {recipe.agent} agent.\n{TEACHER}")

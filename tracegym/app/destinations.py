@@ -8,17 +8,17 @@ from pathlib import Path
 from tracegym.core.errors import InputError
 
 
-def check_folder(folder: Path, names: Iterable[str] = ()) -> None:
+def check_folder(folder: Path, names: Iterable[str] = (), flag: str = "--out") -> None:
     """The folder can be written or made, and holds none of `names`."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir():
-        raise InputError(f"Cannot write in {folder}: {nearest} is not a folder. Choose another --out.")
+        raise InputError(f"Cannot write in {folder}: {nearest} is not a folder. Choose another {flag}.")
     if not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"Cannot write in {folder}: permission denied. Choose another --out.")
+        raise InputError(f"Cannot write in {folder}: permission denied. Choose another {flag}.")
     for name in names:
         if (folder / name).exists():
             raise InputError(
-                f"{folder / name} exists and would be replaced. Choose another --out, or remove it."
+                f"{folder / name} exists and would be replaced. Choose another {flag}, or remove it."
             )
 
 

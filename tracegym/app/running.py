@@ -7,9 +7,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from tracegym.app.destinations import check_file
+from tracegym.app.destinations import check_file, check_folder
 from tracegym.core.benchmark import Benchmark
 from tracegym.core.episode import Sink, StoreSpec, open_recorder
 from tracegym.core.errors import InputError, warn
@@ -33,6 +33,11 @@ class AgentSettings(Limits):
     sandbox: str | None = Field(default=None, description="Replaces the benchmark's own sandbox.")
     difficulty: list[int] = Field(default=[], description="Only tasks of this tier. May be repeated.")
     concurrency: int = Field(default=64, ge=1, le=4096, description="Episodes at once.")
+
+    @field_validator("difficulty", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        return [] if given is None else [given] if isinstance(given, int) else given
 
     @property
     def limits(self) -> Limits:
@@ -134,6 +139,10 @@ def _run(
 
 def check_store(store: StoreSpec | None) -> None:
     """Refuse a file that is not a store now, before a model is loaded, and create nothing yet."""
-    if isinstance(store, str | os.PathLike) and Path(store).exists():
-        with recording_to(store):
-            pass
+    if isinstance(store, str | os.PathLike):
+        path = Path(store).expanduser()
+        if path.exists():
+            with recording_to(store):
+                pass
+        else:
+            check_folder(path.parent, flag="--store")

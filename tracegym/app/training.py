@@ -1,5 +1,6 @@
 """`train_sft` and `train_grpo`: from a model to a checkpoint folder."""
 
+import inspect
 import math
 import os
 from collections import Counter
@@ -14,6 +15,7 @@ from tracegym.core.checkpoint import FILE, Checkpoint, Stage
 from tracegym.core.episode import StoreSpec
 from tracegym.core.errors import InputError
 from tracegym.core.progress import note
+from tracegym.core.protocols import Reward
 from tracegym.core.registry import registry
 from tracegym.core.runner import Runner
 from tracegym.core.selection import draw_tasks
@@ -70,7 +72,7 @@ def train_grpo(
     for name, weight in weights.items():
         if not isinstance(weight, int | float) or not math.isfinite(weight):
             raise InputError(f"The weight of the reward {name} is {weight!r}. Give a number.")
-    functions = {name: registry().load("reward", name) for name in weights}
+    functions = {name: _reward(name) for name in weights}
     opened = open_benchmark(benchmark, episodes.sandbox)
     for split in ("train", "validation") if settings.validation_tasks else ("train",):
         next(draw_tasks(opened, split, settings.seed, episodes.difficulty))
@@ -117,6 +119,15 @@ class TrainingRun:
         checkpoint = Checkpoint(base_model=self._earlier.base_model, recipe=[*self._earlier.recipe, stage])
         save(policy, checkpoint, self._out)
         return checkpoint
+
+
+def _reward(name: str) -> Reward:
+    function: Reward = registry().load("reward", name)
+    try:
+        inspect.signature(function).bind("trajectory", "environment")
+    except TypeError as error:
+        raise InputError(f"The reward {name} must be a function of (trajectory, environment).") from error
+    return function
 
 
 def _worth_imitating(

@@ -1,4 +1,4 @@
-"""What a checkpoint folder says of itself, in `tracegym.json`."""
+"""A checkpoint folder, and what it says of itself in `tracegym.json`."""
 
 import os
 from pathlib import Path
@@ -50,6 +50,20 @@ class Checkpoint(Noun):
 
     def write(self, folder: Path) -> None:
         (folder / FILE).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+def locate_model(name: str) -> str:
+    """A model's folder or Hugging Face id. A wrong path is refused here, before torch is imported."""
+    folder = Path(name).expanduser()
+    if folder.exists() and not (folder / "config.json").is_file():
+        nested = folder / "checkpoint"
+        remedy = (
+            f"Did you mean {nested}?" if (nested / "config.json").is_file() else "Give a checkpoint folder."
+        )
+        raise InputError(f"{name} is not a model: it has no config.json. {remedy}")
+    if not folder.exists() and (name.startswith((".", "~")) or folder.is_absolute() or len(folder.parts) > 2):
+        raise InputError(f"There is no model folder {name}. Check the path.")
+    return str(folder) if folder.exists() else name
 
 
 def _text(data: bytes) -> str:

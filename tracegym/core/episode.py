@@ -14,7 +14,7 @@ from tracegym.core.protocols import Recorder
 from tracegym.core.registry import registry
 from tracegym.core.step import Step
 from tracegym.core.task import Task
-from tracegym.core.trajectory import Origin, Score, Status, ToolResult, Trajectory
+from tracegym.core.trajectory import Origin, Score, Status, ToolResult, Trajectory, given_score
 
 #: A path (`.jsonl` for JSON Lines, any other for SQLite), `recorder-name:path`, or a recorder.
 StoreSpec = str | os.PathLike[str] | Recorder
@@ -113,7 +113,7 @@ class Episode:
 
     def score(self, outcome: float | Score, *, answer: str | None = None) -> None:
         """Say how well the episode went: 1 is solved. Works after it has ended, too."""
-        score = outcome if isinstance(outcome, Score) else Score(outcome=outcome, answer=answer)
+        score = outcome if isinstance(outcome, Score) else given_score(outcome, answer)
         self._update(score=score)
 
     def set_answer(self, answer: str | None) -> None:

@@ -31,6 +31,8 @@ class Evaluation(Noun):
     rate: float | None
     ci95: tuple[float, float]
     infra_errors: int
+    #: Answers on which the verifier raised. They count as unsolved.
+    verifier_errors: int
     statuses: dict[str, int]
     #: The options that repeat the run.
     settings: dict[str, Any] = {}
@@ -66,6 +68,7 @@ class Evaluation(Noun):
             rate=solved / tasks if tasks else None,
             ci95=wilson(solved, tasks),
             infra_errors=statuses["infra_error"],
+            verifier_errors=sum(each.status == "done" and bool(each.error) for each in results),
             statuses=dict(statuses),
             settings=settings,
             results=results,

@@ -23,7 +23,9 @@ class Settings(Noun):
             super().__init__(**values)
         except ValidationError as error:
             faults = (
-                f"{'.'.join(map(str, each['loc']))} is {each['input']!r}: {each['msg']}"
+                f"There is no option {each['loc'][-1]}"
+                if each["type"] == "extra_forbidden"
+                else f"{'.'.join(map(str, each['loc']))} is {each['input']!r}: {each['msg']}"
                 for each in error.errors()
             )
             raise InputError("; ".join(faults) + ".") from None

@@ -119,7 +119,10 @@ class Registry:
             try:
                 return load_reference(name)
             except InputError as error:  # it may be a misspelt `name:text`
-                raise InputError(f"{str(error).rstrip('.')}.{_suggest(head, names)}") from error
+                raise InputError(
+                    f"{str(error).rstrip('.')}.{_suggest(head, names)} "
+                    f"The {kind} plugins are {', '.join(names)}."
+                ) from error
         broken = "".join(f" The plugin {who} failed to load: {why}." for who, why in self.broken.items())
         raise InputError(
             f"There is no {kind} named {head!r}.{_suggest(head, names)} Choose from {', '.join(names)}, "

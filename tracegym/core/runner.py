@@ -1,8 +1,6 @@
 """Runs an agent on a benchmark's tasks, many at once, and scores each episode."""
 
 import asyncio
-import math
-import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +9,12 @@ from tracegym.core import threads
 from tracegym.core.benchmark import Benchmark, Environment
 from tracegym.core.episode import Episode, Sink
 from tracegym.core.errors import InfraError, InputError, LimitError, TracegymError, describe, warn
-from tracegym.core.protocols import Adapter, Model, Reward
+from tracegym.core.protocols import Adapter, Model, Reward, Tool
+from tracegym.core.scoring import Scorer
 from tracegym.core.session import Limits, Session
 from tracegym.core.task import Task
 from tracegym.core.tools import FunctionTool
-from tracegym.core.trajectory import Origin, Score, Status, Trajectory
+from tracegym.core.trajectory import Origin, Status, Trajectory
 
 #: Seconds that a cancelled agent, or an environment that is closing, gets to tidy up.
 _GRACE = 5
@@ -56,24 +55,34 @@ class Runner:
     async def run(self, task: Task, seed: int = 0) -> Trajectory:
         origin: Origin = getattr(self.model, "origin", "recorded")
         episode = Episode(self.sink, task, origin=origin, tags=self.tags)
+        worker = threads.Worker()
         try:
-            environment = await self._open(task)
+            environment = await self._open(task, worker)
             try:
-                status, error = await self._act(episode, task, environment, seed)
-                error = await self._score(episode, task, environment, status) or error
+                session = Session(self.model, episode, task, self.limits, self.temperature, seed)
+                tools = [session.bind(FunctionTool(tool, worker)) for tool in environment.tools]
+                status, answer, error = await self._act(session, tools, task)
+                episode.set_answer(answer)
+                scorer, outcome = Scorer(environment, worker, self.limits.timeout), 0.0
+                if status == "done":
+                    outcome, error = await scorer.verify(self.benchmark, task, answer or "")
+                ended = episode.trajectory.model_copy(update={"status": status})
+                episode.score(await scorer.score(ended, outcome, self.rewards))
             finally:
-                await self._close(environment)
+                await _close(environment, worker)
             return episode.finish(status, error=error)
         except InfraError as cause:
             return episode.finish("infra_error", error=str(cause))
         except BaseException as cause:
             episode.finish("interrupted", error=describe(cause))
             raise
+        finally:
+            worker.close()
 
-    async def _open(self, task: Task) -> Environment:
+    async def _open(self, task: Task, worker: threads.Worker) -> Environment:
         try:
             async with asyncio.timeout(self.limits.timeout):
-                environment = await threads.call(self.benchmark.open, task)
+                environment = await worker.call(self.benchmark.open, task)
         except TracegymError:
             raise
         except Exception as error:  # the benchmark's code
@@ -82,20 +91,13 @@ class Runner:
             raise InputError(f"The benchmark's `open` returned {environment!r}. Return an Environment.")
         return environment
 
-    async def _close(self, environment: Environment) -> None:
-        if environment.close is not None:
-            try:
-                await asyncio.wait_for(threads.call(environment.close), _GRACE)
-            except Exception as error:  # noqa: BLE001 - the benchmark's code
-                warn(f"An environment did not close: {describe(error)}")
-
     async def _act(
-        self, episode: Episode, task: Task, environment: Environment, seed: int
-    ) -> tuple[Status, str | None]:
-        session = Session(self.model, episode, task, self.limits, self.temperature, seed)
-        tools = self.adapter.tools([session.bind(FunctionTool(tool)) for tool in environment.tools])
-        agent = self.adapter.agent(self.adapter.model(session), tools, self.benchmark.system_prompt)
-        acting = asyncio.ensure_future(self.adapter.run(agent, task.text))
+        self, session: Session, tools: list[Tool], task: Task
+    ) -> tuple[Status, str | None, str | None]:
+        """How the agent's run ended, its answer, and the cause if it has none."""
+        adapter = self.adapter
+        agent = adapter.agent(adapter.model(session), adapter.tools(tools), self.benchmark.system_prompt)
+        acting = asyncio.ensure_future(adapter.run(agent, task.text))
         acting.add_done_callback(lambda done: done.cancelled() or done.exception())
         try:
             ends: list[asyncio.Future[Any]] = [acting, asyncio.wrap_future(session.stopped)]
@@ -109,47 +111,16 @@ class Runner:
             await asyncio.wait([acting], timeout=_GRACE)
         if cause is not over:
             if isinstance(cause, LimitError):
-                return "truncated", str(cause)
+                return "truncated", None, str(cause)
             raise cause
         if crash := asyncio.CancelledError() if acting.cancelled() else acting.exception():
-            return "agent_error", describe(crash)
-        episode.set_answer(acting.result())
-        return "done", None
+            return "agent_error", None, describe(crash)
+        return "done", acting.result(), None
 
-    async def _score(
-        self, episode: Episode, task: Task, environment: Environment, status: Status
-    ) -> str | None:
-        """Score the episode. Returns what went wrong in the verifier, if anything did."""
-        outcome, fault = 0.0, None
-        if status == "done":
-            outcome, fault = await self._verify(task, environment, episode.trajectory.answer or "")
-        verified = episode.trajectory.model_copy(update={"status": status, "score": Score(outcome=outcome)})
-        components, absent = {}, {}
-        for name, reward in self.rewards.items():
-            try:
-                async with asyncio.timeout(self.limits.timeout):
-                    value = float(await threads.call(reward, verified, environment))
-                if not math.isfinite(value):
-                    raise ValueError(f"it returned {value}")
-                components[name] = value
-            except Exception as error:  # noqa: BLE001 - the plugin's code
-                absent[name] = describe(error)
-                warn(f"The reward {name} could not be computed: {describe(error)}")
-        episode.score(Score(outcome=outcome, components=components, absent=absent))
-        return fault
 
-    async def _verify(self, task: Task, environment: Environment, answer: str) -> tuple[float, str | None]:
+async def _close(environment: Environment, worker: threads.Worker) -> None:
+    if environment.close is not None:
         try:
-            async with asyncio.timeout(self.limits.timeout):
-                verdict = await threads.call(self.benchmark.verify, task, environment, answer)
-        except InfraError:
-            raise
+            await asyncio.wait_for(worker.call(environment.close), _GRACE)
         except Exception as error:  # noqa: BLE001 - the benchmark's code
-            # An odd answer can cause this, so leaving the episode out would flatter the model.
-            fault = f"The verifier failed, which counts as unsolved: {describe(error)}"
-            warn(fault)
-            return 0.0, fault
-        verdict = verdict.item() if hasattr(verdict, "item") else verdict  # numpy's bool is not a number
-        if not isinstance(verdict, numbers.Real) or not 0 <= float(verdict) <= 1:
-            raise InputError(f"`verify` returned {verdict!r} for task {task.id}. Return a bool, or 0 to 1.")
-        return float(verdict), None
+            warn(f"An environment did not close: {describe(error)}")

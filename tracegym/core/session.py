@@ -60,7 +60,7 @@ class Session:
         """End the episode at its time limit. The model's server is blamed if one call took most of it."""
         limit = f"the time limit of {self._limits.timeout:g} s"
         waited = time.monotonic() - min(self._asked_at.values(), default=time.monotonic())
-        if waited > self._limits.timeout / 2:
+        if waited > self._limits.timeout / 2 and not getattr(self._model, "in_process", False):
             self.stop(InfraError(f"The model {self.name} did not answer within {limit}."))
         elif running := self._running[:1]:
             self.stop(LimitError(f"The tool {running[0]} did not return within {limit}."))

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from tracegym.core.benchmark import Benchmark
+from tracegym.core.checkpoint import locate_model
 from tracegym.core.errors import InputError
 from tracegym.core.protocols import Adapter, BenchmarkModel, Model
 from tracegym.core.registry import registry
@@ -16,10 +17,13 @@ def full_model_spec(spec: str | os.PathLike[str]) -> str:
     text = os.fspath(spec)
     if text.strip() in ("", "hf:"):
         raise InputError("The model is empty. Give a Hugging Face id, a folder, or backend:name.")
-    backend, colon, _ = text.partition(":")
-    if isinstance(spec, str) and backend in registry().entries("model"):
-        return text
-    return text if colon and not Path(text).is_dir() else f"hf:{text}"
+    backend, colon, rest = text.partition(":")
+    backends = registry().entries("model")
+    if not isinstance(spec, str) or (backend not in backends and (not colon or Path(text).is_dir())):
+        backend, rest, text = "hf", text, f"hf:{text}"
+    if backend == "hf" and rest:
+        locate_model(rest)
+    return text
 
 
 def open_model(spec: ModelSpec, benchmark: Benchmark | None = None) -> Model:
@@ -52,6 +56,6 @@ def open_adapter(framework: str) -> Adapter:
     made = registry().load("adapter", framework)
     if not all(hasattr(made, method) for method in ("model", "tools", "agent", "run")):
         names = ", ".join(registry().entries("adapter"))
-        raise InputError(f"{framework} is not an adapter. Choose from {names}.")
+        raise InputError(f"{framework} is not an adapter. Only stock agents run: choose {names}.")
     adapter: Adapter = made() if isinstance(made, type) else made
     return adapter

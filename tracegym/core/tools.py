@@ -11,8 +11,8 @@ from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, crea
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
-from tracegym.core import threads
 from tracegym.core.errors import InputError
+from tracegym.core.threads import Worker
 
 
 class BadArguments(ValueError):
@@ -27,8 +27,8 @@ class _Untitled(GenerateJsonSchema):
 class FunctionTool:
     """The name, description and schema come from the function's signature and docstring."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], worker: Worker) -> None:
+        self._function, self._worker = function, worker
         inner, fixed = (function.func, function.keywords) if isinstance(function, partial) else (function, {})
         self.name: str = getattr(inner, "__name__", type(inner).__name__)
         doc = docstring_parser.parse(inspect.getdoc(inner) or "")
@@ -59,7 +59,7 @@ class FunctionTool:
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
             raise BadArguments("; ".join(faults)) from error
-        result = await threads.call(
+        result = await self._worker.call(
             self._function, **{name.removeprefix("field_"): value for name, value in checked}
         )
         if isinstance(result, str):

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import FiniteFloat
 
+from tracegym.core.errors import warn
 from tracegym.core.noun import Noun
 from tracegym.core.step import Step
 from tracegym.core.task import Task
@@ -37,6 +38,14 @@ class Score(Noun):
     @property
     def solved(self) -> bool:
         return self.outcome >= 1
+
+
+def given_score(outcome: float, answer: str | None) -> Score:
+    """A score that a person gave."""
+    score = Score(outcome=outcome, answer=answer)
+    if not 0 <= score.outcome <= 1:
+        warn(f"The score {score.outcome:g} is outside 0 to 1. It is kept, and 1 or more counts as solved.")
+    return score
 
 
 class Trajectory(Noun):

@@ -23,7 +23,7 @@ class NotSqliteError(InputError):
     def __init__(self, path: Path) -> None:
         super().__init__(
             f"{path} is not a store: it is not an SQLite database, or its start is damaged. Give another "
-            "path. A JSONL trace is read by `tracegym traces` and tracegym.recorders.reading.open_traces."
+            "path. A JSONL trace is read by `tracegym traces` and tracegym.open_traces."
         )
 
 

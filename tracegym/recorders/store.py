@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from tracegym.core.errors import InputError, TracegymError
 from tracegym.core.step import Step
-from tracegym.core.trajectory import Score, Status, ToolResult, Trajectory
+from tracegym.core.trajectory import Status, ToolResult, Trajectory, given_score
 from tracegym.recorders import exact, listing, opening
 from tracegym.recorders.database import Database
 from tracegym.recorders.packing import StepPacker
@@ -132,7 +132,7 @@ class Store:
     def score(self, task_or_trajectory_id: str, outcome: float, answer: str | None = None) -> int:
         """Label the trajectory with this id, or else every one of this task. Returns how many that is."""
         try:
-            score = Score(outcome=outcome, answer=answer)
+            score = given_score(outcome, answer)
         except ValidationError as error:
             raise InputError(
                 f"The label is wrong ({fault(error)}). Give a number, where 1 is solved, and text as answer."

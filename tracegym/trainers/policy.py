@@ -33,10 +33,7 @@ class Policy:
         torch.manual_seed(settings.seed)
         with model.updating():
             if rank := settings.lora_rank:
-                config = LoraConfig(
-                    r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
-                )
-                self.lora = get_peft_model(self.network, config)
+                self.lora = _add_lora(self.network, rank)
             else:
                 self.network.requires_grad_(True)
         _switch_off_dropout(self.network)
@@ -103,6 +100,19 @@ class Policy:
             config.num_hidden_layers * 24 * config.hidden_size * self._dtype.itemsize + 12 * config.vocab_size
         )
         return int(min(max(budget // each, 256), 16384))
+
+
+def _add_lora(network: torch.nn.Module, rank: int) -> Any:
+    # Some mixtures of experts have a linear layer for a router, which returns more than a tensor.
+    routers = [name for name, each in network.named_modules() if "Router" in type(each).__name__]
+    config = LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="all-linear",
+        exclude_modules=routers or None,
+        task_type="CAUSAL_LM",
+    )
+    return get_peft_model(network, config)
 
 
 def _switch_off_dropout(network: torch.nn.Module) -> None:

@@ -2,12 +2,25 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterable, Sequence
+from contextlib import redirect_stdout
 from typing import Any
 
 import click
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value on stdout.")
+
+def _reserve_stdout(context: click.Context, parameter: click.Parameter, as_json: bool) -> bool:
+    """With --json, whatever a benchmark or plugin prints goes to stderr."""
+    if as_json:
+        context.meta["stdout"] = sys.stdout
+        context.with_resource(redirect_stdout(sys.stderr))
+    return as_json
+
+
+json_option = click.option(
+    "--json", "as_json", is_flag=True, callback=_reserve_stdout, help="Print one JSON value on stdout."
+)
 
 # Control codes, marks that reorder text, and surrogates, which cannot be encoded.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -19,7 +32,7 @@ def printable(text: str) -> str:
 
 
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2))
+    click.echo(json.dumps(value, indent=2), file=click.get_current_context().meta["stdout"])
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

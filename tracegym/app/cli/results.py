@@ -21,6 +21,7 @@ def rate_cells(solved: int, tasks: int) -> Sequence[str]:
 def print_evaluation(evaluation: Evaluation, as_json: bool) -> None:
     """A run in which nothing could be scored has failed."""
     causes = [result.error for result in evaluation.results if result.status == "infra_error"]
+    faults = [result.error for result in evaluation.results if result.status == "done" and result.error]
     if as_json:
         print_json(evaluation.model_dump())
     elif evaluation.tasks:
@@ -35,7 +36,11 @@ def print_evaluation(evaluation: Evaluation, as_json: bool) -> None:
         for status in ("truncated", "agent_error"):
             if errors := [result.error for result in evaluation.results if result.status == status]:
                 click.echo(printable(f"{len(errors)} {status}, counted as unsolved. The first: {errors[0]}"))
+        if faults:
+            click.echo(printable(f"{len(faults)} verifier errors. The first: {faults[0]}"))
         if causes:
             click.echo(printable(f"{len(causes)} infra_error, in no rate. The first: {causes[0]}"))
     if not evaluation.tasks:
         raise TracegymError(f"No episode could be scored. The first cause: {causes[0]}")
+    if len(faults) == evaluation.statuses.get("done"):
+        raise TracegymError(f"No answer could be verified. {faults[0]}")

@@ -13,6 +13,7 @@ _TYPES = {
     list: "array",
     dict: "object",
 }
+_MAX_DEPTH = 64
 #: Qwen3.5's template writes these as Python does.
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
 
@@ -23,8 +24,21 @@ def _finite(text: str) -> float:
     return number
 
 
+class _Shallow(json.JSONDecoder):
+    """Refuses deep nesting here, where it only makes a call malformed. Later it would stop the run."""
+
+    def raw_decode(self, s: str, idx: int = 0) -> tuple[Any, int]:
+        value, end = super().raw_decode(s, idx)
+        level = [value]
+        for _ in range(_MAX_DEPTH):
+            nested = (each.values() if isinstance(each, dict) else _list(each) for each in level)
+            if not (level := [inner for each in nested for inner in each]):
+                return value, end
+        raise ValueError(f"nested more than {_MAX_DEPTH} deep")
+
+
 #: Python's default also accepts NaN and Infinity, which a framework could not send back as JSON.
-STRICT = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+STRICT = _Shallow(parse_float=_finite, parse_constant=_finite)
 
 
 def json_object(text: str) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """A benchmark's scripted solver, presented as a model."""
 
 import time
+from collections.abc import Generator
 
 from tracegym.core.benchmark import Benchmark
 from tracegym.core.errors import InputError
@@ -38,6 +39,8 @@ class _Script:
         started = time.time()
         outputs = [message.content or "" for message in request.messages if message.role == "tool"]
         script = self._benchmark.expert(request.task)
+        if not isinstance(script, Generator):  # an expert that needs no tool has no `yield`
+            return Step.answering(request, Message(role="assistant", content=str(script)), model=self.name)
         try:
             call = next(script)
             for output in outputs:

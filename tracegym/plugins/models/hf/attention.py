@@ -58,7 +58,8 @@ class TreeLayout:
         remember: Remember | None = None,
     ) -> None:
         self.remember = remember
-        self.calls = 0
+        #: The window that each attention layer has asked for.
+        self.windows: list[int | None] = []
         self.blocks: list[_Block] = []
         pieces: list[tuple[list[int], int]] = []
         queries = keys = 0
@@ -113,7 +114,7 @@ def _attend(
         raise CannotBranch("its attention layers are not given the tree's layout")
     if others.get("softcap") is not None or others.get("s_aux") is not None:
         raise CannotBranch("its attention has capped scores or sinks")
-    tree.calls += 1
+    tree.windows.append(sliding_window)
     if tree.remember is not None:
         key, value = tree.remember(module.layer_idx, key, value)
     query, key = query.to(value.dtype), key.to(value.dtype)
@@ -144,19 +145,23 @@ def use_tree_attention(network: Any) -> str | None:
     expected = _probe(network, [1, 2, 5], [0, 1, 2])
     network.set_attn_implementation(NAME)
     try:
-        _check_branches(network, expected, config.num_hidden_layers)
+        _check_branches(network, expected, config)
     except CannotBranch as cause:
         network.set_attn_implementation(usual)
         return str(cause)
     return None
 
 
-def _check_branches(network: Any, expected: Tensor, layers: int) -> None:
+def _check_branches(network: Any, expected: Tensor, config: Any) -> None:
     """Try a small tree, since a config does not tell of every way in which tokens can mix."""
     layout = TreeLayout([([0, 1, 2, 3], 4), ([0, 1, 4], 1)], network.device)
     found = _probe(network, [1, 2, 3, 4, 5], [0, 1, 2, 3, 2], tree=layout)
-    if layout.calls != layers:
+    if len(layout.windows) != config.num_hidden_layers:
         raise CannotBranch("not all of its layers are attention layers")
+    kinds = getattr(config, "layer_types", None)
+    windowed = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
+    if windowed and not any(layout.windows):
+        raise CannotBranch("its sliding window does not reach the attention function")
     tolerance = 1e-3 if network.dtype == torch.float32 else 0.1
     if (found - expected).norm() > tolerance * expected.norm():
         raise CannotBranch("a branch of a tree gives other outputs than the same tokens alone")

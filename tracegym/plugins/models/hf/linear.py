@@ -48,7 +48,8 @@ class FastLinear(nn.Linear):
     """A linear layer that takes the faster way while its weights are frozen."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if any(each.requires_grad for each in self.parameters()) or not _suits(self.weight):
+        trained = any(each.requires_grad for each in self.parameters())
+        if trained or not _suits(self.weight) or torch.is_autocast_enabled("cpu"):
             return super().forward(input)
         result: Tensor = _FrozenProduct.apply(input, self.weight, self.bias)  # type: ignore[no-untyped-call]
         return result

@@ -18,7 +18,7 @@ from tracegym.plugins.models.hf.generation import Generation
 from tracegym.plugins.models.hf.linear import for_sampling, use_fast_linears
 from tracegym.plugins.models.hf.padded_decoder import PaddedDecoder
 from tracegym.plugins.models.hf.tree_decoder import TreeDecoder
-from tracegym.plugins.models.hf.weights import best_device, compute_dtype, load_weights
+from tracegym.plugins.models.hf.weights import best_device, load_weights, sampling_dtype
 
 _DEFAULT_MAX_TOKENS = 1024
 _CPU_CACHE_BYTES = 768 << 20
@@ -27,11 +27,14 @@ _CPU_CACHE_BYTES = 768 << 20
 def load(name: str) -> "HFModel":
     """The `hf:` plugin."""
     device = best_device()
-    return HFModel(*load_weights(name, device, compute_dtype(device)), name=f"hf:{name}")
+    return HFModel(*load_weights(name, device, sampling_dtype(name, device)), name=f"hf:{name}")
 
 
 class HFModel:
     """Takes over the network, which trainers update in place inside `updating`."""
+
+    #: There is no server to lose, so a reply that outlasts an episode is the policy's doing.
+    in_process = True
 
     def __init__(
         self,
@@ -44,9 +47,7 @@ class HFModel:
     ) -> None:
         self.name, self.network, self.tokenizer = name, network.eval(), tokenizer
         self.chat = ChatFormat(tokenizer)
-        self.context: int = (
-            getattr(network.config.get_text_config(), "max_position_embeddings", None) or 1 << 20
-        )
+        self.context = _context(network.config.get_text_config())
         #: Why this architecture needs one sequence a row, or None when it can run a tree.
         self.cannot_branch = use_tree_attention(network)
         use_fast_linears(network)
@@ -128,6 +129,14 @@ class HFModel:
         width = (getattr(config, "num_key_value_heads", None) or heads) * head
         each = 2 * config.num_hidden_layers * width * self.network.dtype.itemsize
         return int(min(max(budget // each, 4096), 1 << 19))
+
+
+def _context(config: Any) -> int:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length the rotations change, for every sequence in the pass and not for cached keys.
+        return int(rope["original_max_position_embeddings"])
+    return getattr(config, "max_position_embeddings", None) or 1 << 20
 
 
 def _refuse_unsupported(request: Request) -> None:

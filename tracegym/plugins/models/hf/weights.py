@@ -10,12 +10,17 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
-from tracegym.core.errors import InputError
+from tracegym.core.checkpoint import FILE, locate_model
+from tracegym.core.errors import InputError, warn
 
 
 def best_device() -> torch.device:
     """CUDA, MPS or CPU, unless TRACEGYM_DEVICE names one."""
     if name := os.environ.get("TRACEGYM_DEVICE"):
+        if name not in ("cuda", "mps", "cpu"):
+            raise InputError(
+                f"TRACEGYM_DEVICE is {name}. Give cuda, mps or cpu; CUDA_VISIBLE_DEVICES chooses among GPUs."
+            )
         try:
             return torch.empty(0, device=name).device
         except (RuntimeError, AssertionError) as error:
@@ -31,6 +36,17 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if fast else torch.float32
 
 
+def sampling_dtype(name: str, device: torch.device) -> torch.dtype:
+    """Our checkpoints stay in fp32 where they fit, since bf16 would round away part of what was learnt."""
+    folder, usual = Path(name).expanduser(), compute_dtype(device)
+    if usual == torch.float32 or not (folder / FILE).is_file():
+        return usual
+    if sum(path.stat().st_size for path in folder.glob("*.safetensors")) < torch.cuda.mem_get_info()[0] // 2:
+        return torch.float32
+    warn(f"{name} is too large for this GPU in fp32. In bf16, part of a small update is rounded away.")
+    return usual
+
+
 @contextmanager
 def without_bars() -> Iterator[None]:
     """Hide transformers' bars for reading and writing weights, which would break into ours."""
@@ -43,16 +59,7 @@ def without_bars() -> Iterator[None]:
 
 def load_weights(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
     """The network and tokenizer of a Hugging Face id or folder. Code that comes with a model is never run."""
-    folder = Path(name).expanduser()
-    if folder.exists() and not (folder / "config.json").is_file():
-        nested = folder / "checkpoint"
-        remedy = (
-            f"Did you mean {nested}?" if (nested / "config.json").is_file() else "Give a checkpoint folder."
-        )
-        raise InputError(f"{name} is not a model: it has no config.json. {remedy}")
-    if not folder.exists() and (name.startswith((".", "~")) or folder.is_absolute() or len(folder.parts) > 2):
-        raise InputError(f"There is no model folder {name}. Check the path.")
-    source = str(folder) if folder.exists() else name
+    source = locate_model(name)
     try:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
@@ -63,7 +70,7 @@ def load_weights(name: str, device: torch.device, dtype: torch.dtype) -> tuple[A
     except Exception as error:  # the hub client, tokenizers and safetensors each have errors of their own
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"Cannot load the model {name}: {cause} Give the id of a language model on huggingface.co, "
-            "a checkpoint folder, or another backend such as litellm:NAME."
+            f"Cannot load the model {name}. Check its spelling: give the id of a language model on "
+            f"huggingface.co, a checkpoint folder, or a backend such as litellm:NAME. The cause: {cause}"
         ) from error
     return network.to(device).eval(), tokenizer

@@ -1,0 +1,55 @@
+"""Scores a finished episode with the verifier and each reward."""
+
+import asyncio
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tracegym.core.benchmark import Benchmark, Environment
+from tracegym.core.errors import InfraError, InputError, describe, warn
+from tracegym.core.protocols import Reward
+from tracegym.core.task import Task
+from tracegym.core.threads import Worker
+from tracegym.core.trajectory import Score, Trajectory
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Calls the benchmark's code on the episode's own thread, each call within `timeout` seconds."""
+
+    environment: Environment
+    worker: Worker
+    timeout: float
+
+    async def verify(self, benchmark: Benchmark, task: Task, answer: str) -> tuple[float, str | None]:
+        """The outcome, and what went wrong in the verifier if anything did."""
+        try:
+            async with asyncio.timeout(self.timeout):
+                verdict = await self.worker.call(benchmark.verify, task, self.environment, answer)
+        except InfraError:
+            raise
+        except Exception as error:  # noqa: BLE001 - the benchmark's code
+            # An odd answer can cause this, so leaving the episode out would flatter the model.
+            fault = f"The verifier failed, which counts as unsolved: {describe(error)}"
+            warn(fault)
+            return 0.0, fault
+        verdict = verdict.item() if hasattr(verdict, "item") else verdict  # numpy's bool is not a number
+        if not isinstance(verdict, numbers.Real) or not 0 <= float(verdict) <= 1:
+            raise InputError(f"`verify` returned {verdict!r} for task {task.id}. Return a bool, or 0 to 1.")
+        return float(verdict), None
+
+    async def score(self, trajectory: Trajectory, outcome: float, rewards: Mapping[str, Reward]) -> Score:
+        verified = trajectory.model_copy(update={"score": Score(outcome=outcome)})
+        components, absent = {}, {}
+        for name, reward in rewards.items():
+            try:
+                async with asyncio.timeout(self.timeout):
+                    value = float(await self.worker.call(reward, verified, self.environment))
+                if not math.isfinite(value):
+                    raise ValueError(f"it returned {value}")
+                components[name] = value
+            except Exception as error:  # noqa: BLE001 - the plugin's code
+                absent[name] = describe(error)
+                warn(f"The reward {name} could not be computed: {describe(error)}")
+        return Score(outcome=outcome, components=components, absent=absent)

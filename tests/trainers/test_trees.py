@@ -86,3 +86,15 @@ def test_packing_keeps_every_example_once_and_within_the_budget(seed):
     assert sorted(id(each) for tree in trees for each in tree.examples) == sorted(map(id, examples))
     for tree in trees:
         assert len(tree.trie) <= 20 + 5 * seed or tree.trie.depths[-1] == len(tree.trie) - 1
+
+
+def test_a_path_past_the_budget_is_recomputed_in_the_backward_pass_without_dropout():
+    policy, passes = Policy(tiny.model("gpt2"), SFTSettings(lora_rank=0)), []
+    [tree] = policy.pack(rollouts("appended", count=1))
+    expected = policy.logprobs(tree)
+    policy.network.transformer.h[0].ln_1.register_forward_hook(lambda *_: passes.append(1))
+    policy.tree_tokens = 8
+    found = policy.logprobs(tree)
+    found.sum().backward()
+    assert torch.allclose(found, expected)
+    assert len(passes) == 2

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tracegym.core.progress import note
 from tracegym.core.training import TrainSettings
@@ -63,8 +64,9 @@ class Policy:
         long = len(tree.trie) > self.tree_tokens and self.network.supports_gradient_checkpointing
         if long and not self.network.is_activation_checkpointing:
             self.network.activation_checkpointing_enable()
-        # With dropout off, the mode decides only whether layers are checkpointed.
-        self.network.train(long)
+        # A layer checkpoints itself only in training mode. Its parts stay out of it, and so add no noise.
+        for module in self.network.modules():
+            module.training = long and isinstance(module, GradientCheckpointingLayer)
         return self._logprobs(self.network, tree, temperature)
 
     def fix_reference(self) -> None:
@@ -116,11 +118,10 @@ def _add_lora(network: torch.nn.Module, rank: int) -> Any:
 
 
 def _switch_off_dropout(network: torch.nn.Module) -> None:
+    """Some layers apply dropout themselves, and would do so whenever they are checkpointed."""
     for module in network.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
         for name, value in list(vars(module).items()):
-            if isinstance(value, float) and any(word in name for word in ("dropout", "layerdrop", "jitter")):
+            if isinstance(value, float) and "dropout" in name:
                 setattr(module, name, 0.0)
 
 

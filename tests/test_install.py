@@ -18,7 +18,7 @@ def run(*command, cwd):
 
 def install(folder, source, extras, *others):
     venv.create(folder / "venv", with_pip=True)
-    url = f"git+{ROOT.as_uri()}"
+    url = "git+" + ROOT.as_uri().replace("//", "//localhost", 1)  # older pips want a host
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", folder, ROOT, cwd=folder)
         url = next(folder.glob("*.whl")).as_uri()

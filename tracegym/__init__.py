@@ -7,7 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tracegym.app.comparing import compare as compare
     from tracegym.app.demo import demo as demo
+    from tracegym.app.imitation import data_report as data_report
+    from tracegym.app.imitation import train_sft as train_sft
     from tracegym.app.loading import load as load
     from tracegym.app.plugins import list_plugins as list_plugins
     from tracegym.app.recording import episode as episode
@@ -15,7 +18,6 @@ if TYPE_CHECKING:
     from tracegym.app.running import collect as collect
     from tracegym.app.running import evaluate as evaluate
     from tracegym.app.training import train_grpo as train_grpo
-    from tracegym.app.training import train_sft as train_sft
     from tracegym.core.benchmark import Benchmark as Benchmark
     from tracegym.core.benchmark import Environment as Environment
     from tracegym.core.checkpoint import Checkpoint as Checkpoint
@@ -42,12 +44,14 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "app.comparing": ["compare"],
     "app.demo": ["demo"],
+    "app.imitation": ["data_report", "train_sft"],
     "app.loading": ["load"],
     "app.plugins": ["list_plugins"],
     "app.recording": ["episode", "record"],
     "app.running": ["collect", "evaluate"],
-    "app.training": ["train_grpo", "train_sft"],
+    "app.training": ["train_grpo"],
     "core.benchmark": ["Benchmark", "Environment"],
     "core.checkpoint": ["Checkpoint"],
     "core.errors": ["InfraError", "InputError", "LimitError", "TracegymError", "TracegymWarning"],

@@ -7,6 +7,7 @@ from typing import Any
 
 from tracegym.core.message import ToolCall
 from tracegym.core.task import Task
+from tracegym.core.trajectory import ToolResult
 
 #: Yields tool calls, is sent each call's output, and returns the final answer.
 ExpertScript = Generator[ToolCall, str, str]
@@ -40,6 +41,10 @@ class Benchmark(ABC):
     @abstractmethod
     def verify(self, task: Task, environment: Environment, answer: str) -> bool | float:
         """Whether the answer solves the task, or a number from 0 to 1."""
+
+    def recorded_results(self, task: Task) -> Sequence[ToolResult]:
+        """What the user's own tools gave for this task, in order. They answer from these. Optional."""
+        return ()
 
     def expert(self, task: Task) -> ExpertScript:
         """A scripted reference solver, for `--model expert`. Optional."""

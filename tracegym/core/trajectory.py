@@ -23,6 +23,9 @@ class ToolResult(Noun):
     is_error: bool = False
     agent: str = ""
     seconds: float | None = None
+    #: Only a `live` call ran. One of the user's own tools is `recorded` when an earlier result answered it,
+    #: `unrecorded` when there was none, and `blocked` when it was stopped before it reached the framework.
+    source: Literal["live", "recorded", "unrecorded", "blocked"] = "live"
 
 
 class Score(Noun):

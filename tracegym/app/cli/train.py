@@ -27,7 +27,7 @@ def command() -> None:
 @json_option
 def sft(as_json: bool, **options: Any) -> None:
     """Imitate stored trajectories."""
-    from tracegym.app.training import train_sft
+    from tracegym.app.imitation import train_sft
 
     _report(train_sft(**options), options["out"], as_json)
 

@@ -67,6 +67,8 @@ class Trajectory(Noun):
     #: Seconds since the epoch.
     started_at: float | None = None
     ended_at: float | None = None
+    #: While it is paused: the keys, such as a thread's id, by which its resumption finds it.
+    resume_keys: list[str] = []
 
     @property
     def solved(self) -> bool:

@@ -12,10 +12,11 @@ from tracegym.recorders.presence import Presence
 
 
 class Database(ForkSafe):
-    def __init__(self, path: Path, *, create: bool) -> None:
+    def __init__(self, path: Path, *, create: bool, read_only: bool = False) -> None:
         self.path = path
         self.presence = Presence(path)
         self._create = create
+        self._read_only = read_only
         self._connection: sqlite3.Connection | None = None
         self._opened: tuple[int, ...] | None = None
         self._writable = True
@@ -44,8 +45,9 @@ class Database(ForkSafe):
                 warn(f"{self.path} was removed or replaced while it was open, and is opened again.")
             self.disconnect()
         if self._connection is None:
-            self._writable = opening.writable(opening.locate(self.path, create=self._create))
-            self._connection = opening.connect(self.path, create=self._create)
+            path = opening.locate(self.path, create=self._create)
+            self._writable = not self._read_only and opening.writable(path)
+            self._connection = opening.connect(self.path, create=self._create, write=self._writable)
             self._opened = self._identity()
         return self._connection
 

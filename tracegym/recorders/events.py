@@ -27,6 +27,7 @@ class Event(Noun):
     #: Of a step or a tool result.
     index: NonNegativeInt | None = None
     #: At the end, how many steps and tool results there were, so that a lost line is noticed.
+    #: A start that has them is a resumption.
     counts: tuple[int, int] | None = None
     data: dict[str, Any]
 
@@ -39,8 +40,11 @@ def encoding_of(start: bytes) -> str:
     return "utf-8"
 
 
-def read_events(path: Path, *, quiet: bool = False) -> Iterator[tuple[int, Event]]:
-    """Each event with its line number. A line that was cut off is skipped, with a warning unless `quiet`."""
+def read_events(path: Path, *, quiet: bool = False, holding: str = "") -> Iterator[tuple[int, Event]]:
+    """Each event with its line number. A line that was cut off is skipped, with a warning unless `quiet`.
+
+    Lines without the text `holding` are not parsed.
+    """
     try:
         with path.open("rb") as raw:
             encoding = encoding_of(raw.peek(4)[:4])
@@ -48,7 +52,7 @@ def read_events(path: Path, *, quiet: bool = False) -> Iterator[tuple[int, Event
             errors = "surrogateescape" if encoding == "utf-8" else "replace"
             with io.TextIOWrapper(raw, encoding, errors) as lines:
                 for number, line in enumerate(lines, 1):
-                    if not (text := line.strip(_BLANK)):
+                    if holding not in line or not (text := line.strip(_BLANK)):
                         continue
                     if event := _parse(text, f"Line {number} of {path}"):
                         yield number, event

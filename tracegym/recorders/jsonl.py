@@ -13,8 +13,10 @@ from tracegym.core.trajectory import ToolResult, Trajectory
 from tracegym.recorders import exact, locks
 from tracegym.recorders.events import VERSION, encoding_of, read_events
 from tracegym.recorders.forks import ForkSafe
+from tracegym.recorders.jsonl_runs import newest_paused
 from tracegym.recorders.opening import locate
 from tracegym.recorders.packing import Packed, StepPacker, inline, pack, pack_head
+from tracegym.recorders.pauses import resumed
 
 # An episode that is scored after this many others have begun has its steps written a second time.
 _REMEMBERED = 4096
@@ -65,6 +67,19 @@ class JsonlRecorder(ForkSafe):
             written.packer = None
             counts = [len(trajectory.steps), len(trajectory.tool_results)]
             _append(file, "end", trajectory.id, pack_head(trajectory, inline), counts=counts)
+
+    def resume(self, key: str) -> Trajectory | None:
+        """Claim the run that paused last with this key. The file is searched and written under one lock."""
+        with self._appending() as file:
+            if (paused := newest_paused(self.path, key)) is None:
+                return None
+            trajectory = resumed(paused)
+            counts = [len(trajectory.steps), len(trajectory.tool_results)]
+            _append(file, "start", trajectory.id, pack_head(trajectory, inline), counts=counts)
+            written = self._of(trajectory.id)
+            written.steps, written.results = (set(range(count)) for count in counts)
+            written.packer = StepPacker.after(trajectory.steps)
+            return trajectory
 
     def _step(self, file: FileIO, id: str, index: int, step: Step) -> None:
         written = self._of(id)

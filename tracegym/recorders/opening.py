@@ -86,14 +86,14 @@ def writable(path: Path) -> bool:
     return os.access(path.parent, os.W_OK) and (os.access(path, os.W_OK) or not path.exists())
 
 
-def connect(path: Path, *, create: bool) -> sqlite3.Connection:
-    """A connection to a store of the current version."""
+def connect(path: Path, *, create: bool, write: bool) -> sqlite3.Connection:
+    """A connection to a store. Without `write` it is not migrated, so reading needs only version 1."""
     size = path.stat().st_size if path.exists() else 0
     logged = any(Path(f"{path}{suffix}").exists() for suffix in ("-wal", "-journal"))
     if not size and create and path.suffix.lower() == ".jsonl":
         raise InputError(f"{path} is named as a JSONL trace, and a Store is SQLite. End the name in .db.")
     looked = False
-    if writable(path):
+    if write:
         looked = bool(size) and logged and _look_first(path)
         connection = _connect(path, "mode=rwc" if create else "mode=rw")
     else:
@@ -103,7 +103,7 @@ def connect(path: Path, *, create: bool) -> sqlite3.Connection:
         version = schema.version_of(connection, path) if looked else _inspect(connection, path, size)
         if not version and not create:
             raise InputError(f"{path} is an empty file, not yet a store. Record some runs there first.")
-        if version < len(schema.MIGRATIONS):
+        if version < len(schema.MIGRATIONS) and (write or not version):
             _use_wal(connection)
             schema.migrate(connection, path)
         # A commit outlives its process at once, and is synced to the disk at the next checkpoint.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import compress, count
 from operator import is_not
-from typing import Any
+from typing import Any, Self
 
 from tracegym.core.errors import warn
 from tracegym.core.message import Message
@@ -106,6 +106,14 @@ class StepPacker:
         # The last step of each conversation, newest first: a team keeps one for each member.
         self._bases: list[_Base] = []
         self._first_with: dict[str, int] = {}
+
+    @classmethod
+    def after(cls, steps: list[Step]) -> Self:
+        """A packer whose steps may copy from these, which are written already."""
+        packer = cls()
+        for index, step in enumerate(steps):
+            packer.pack(index, step, inline)
+        return packer
 
     def pack(self, index: int, step: Step, share: Share) -> Packed:
         packed = pack(step, share, messages=[], tools=[], response_format=None, tokens=None)

@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 from tracegym.core.step import Step
 from tracegym.core.trajectory import ToolResult, Trajectory
-from tracegym.recorders import exact
+from tracegym.recorders import exact, pauses
+from tracegym.recorders.labels import Label
 from tracegym.recorders.packing import StepPacker, inline, pack, pack_head
 from tracegym.recorders.unpacking import unpack_step
 
@@ -42,15 +43,25 @@ def _spelt(trajectory: Trajectory) -> str:
     return exact.dumps([pack_head(trajectory, inline), steps, results])
 
 
+def _scored(run: Trajectory, label: Label | None) -> dict[str, Any]:
+    score = label.score(run) if label else run.score
+    return {
+        "outcome": score and score.outcome,
+        "label": label and label.dumps(),
+        "labelled_at": label and label.at,
+    }
+
+
 class Rows:
     def __init__(self, connection: sqlite3.Connection, trajectory_id: str) -> None:
+        self._connection = connection
         self._run = connection.execute
         self._id = trajectory_id
         row = self._run("SELECT number FROM trajectories WHERE id = ?", [to_column(self._id)]).fetchone()
         self.number: int | None = row[0] if row else None
 
     def write_head(self, trajectory: Trajectory, writer: str | None = None) -> None:
-        """Keeps the steps, and keeps a label unless the run brings a score that it did not have before."""
+        """Keeps the steps and the label. A score that the run did not have before corrects the label."""
         head = pack_head(trajectory, self._share)
         started, score = trajectory.started_at or 0.0, trajectory.score
         columns: dict[str, Any] = {
@@ -62,15 +73,37 @@ class Rows:
             "writer": writer,
             "head": exact.dumps(head),
         }
-        label = self._column("label") if self.number else None
-        if label is None or (score is not None and score != self._head().score):
-            columns |= {"outcome": score.outcome if score else None, "label": None, "labelled_at": None}
+        label = self.label() if self.number else None
+        if label and score is not None and score != self.head().score:
+            label = Label.given(score.outcome, score.answer, label)
+        columns |= _scored(trajectory, label)
         names, marks, values = ", ".join(columns), ", ".join("?" * len(columns)), [*columns.values()]
         if self.number is None:
             self.number = self._run(f"INSERT INTO trajectories ({names}) VALUES ({marks})", values).lastrowid
         else:
             update = f"UPDATE trajectories SET ({names}) = ({marks}) WHERE number = ?"
             self._run(update, [*values, self.number])
+        assert self.number is not None
+        keys = trajectory.resume_keys if trajectory.status == "paused" else []
+        pauses.index(self._connection, self.number, [*map(to_column, keys)], pauses.paused_at(trajectory))
+
+    def write_label(self, label: Label) -> None:
+        update = "UPDATE trajectories SET outcome = ?, label = ?, labelled_at = ? WHERE number = ?"
+        self._run(update, [*_scored(self.head(), label).values(), self.number])
+
+    def write_end(self, trajectory: Trajectory) -> None:
+        """Whoever paused a run may still score it after another has resumed it. Only that score is new."""
+        if not self.has_gone_on_from(trajectory):
+            self.write_whole(trajectory)
+        elif (score := trajectory.score) is not None and score != self.head().score:
+            self.write_label(Label.given(score.outcome, score.answer, self.label()))
+
+    def has_gone_on_from(self, trajectory: Trajectory) -> bool:
+        return self.number is not None and pauses.is_over(self._connection, self.number, trajectory)
+
+    def end_pause(self) -> None:
+        assert self.number is not None
+        pauses.mark_over(self._connection, self.number)
 
     def write_step(self, index: int, step: Step, packer: StepPacker) -> None:
         self._insert("steps", index, packer.pack(index, step, self._share))
@@ -103,11 +136,10 @@ class Rows:
 
     def read(self, gone: Collection[str] = (), *, labelled: bool = True) -> Trajectory:
         """`gone` names writers that have died. Raises one of `unpacking.MALFORMED` for damaged rows."""
-        head = vars(self._head()) | {"status": self._column("status")}
-        if head["status"] == "running" and self._column("writer") in gone:
-            head["status"] = "interrupted"
-        if labelled and (label := self._column("label")):
-            head["score"] = (vars(head["score"]) if head["score"] else {}) | exact.loads(label)
+        own = self.head()
+        head = vars(own) | {"status": self.status(gone)}
+        if labelled and (label := self.label()):
+            head["score"] = label.score(own)
         steps: dict[int, Step] = {}
         for index, packed in self._bodies("steps"):
             steps[index] = unpack_step(packed, steps)
@@ -116,7 +148,16 @@ class Rows:
             raise ValueError("some of its steps or tool results are missing")
         return Trajectory.model_validate(head | {"steps": [*steps.values()], "tool_results": results})
 
-    def _head(self) -> Trajectory:
+    def status(self, gone: Collection[str]) -> str:
+        status: str = self._column("status")
+        return "interrupted" if status == "running" and self._column("writer") in gone else status
+
+    def label(self) -> Label | None:
+        text = self._column("label")
+        return Label.loads(text, self._column("labelled_at")) if text else None
+
+    def head(self) -> Trajectory:
+        """As the run itself wrote it: with no label, steps or tool results."""
         return Trajectory.model_validate(exact.loads(self._column("head"), self._fetch))
 
     def _column(self, name: str) -> Any:

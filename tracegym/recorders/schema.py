@@ -42,6 +42,17 @@ MIGRATIONS: dict[str, tuple[str, ...]] = {
         ),
         "CREATE TABLE shared (digest TEXT NOT NULL UNIQUE, body TEXT NOT NULL)",
     ),
+    "add_pauses_and_deletions": (
+        # A row with no key is a pause that is over.
+        """CREATE TABLE pauses (
+    trajectory INTEGER NOT NULL REFERENCES trajectories ON DELETE CASCADE,
+    key TEXT,
+    paused_at REAL NOT NULL
+)""",
+        "CREATE INDEX pauses_by_key ON pauses (key, paused_at, trajectory)",
+        "CREATE INDEX pauses_by_trajectory ON pauses (trajectory)",
+        "CREATE TABLE deleted (digest TEXT PRIMARY KEY) WITHOUT ROWID",
+    ),
 }
 
 

@@ -12,10 +12,10 @@ from pydantic import ValidationError
 from tracegym.core.errors import InputError, TracegymError
 from tracegym.core.step import Step
 from tracegym.core.trajectory import Status, ToolResult, Trajectory, given_score
-from tracegym.recorders import exact, listing, opening
+from tracegym.recorders import exact, listing, opening, pauses
 from tracegym.recorders.database import Database
 from tracegym.recorders.packing import StepPacker
-from tracegym.recorders.rows import Rows, Table, to_column
+from tracegym.recorders.rows import Rows, Table, from_column, to_column
 from tracegym.recorders.summary import Stats, Summary, check_filters, only_match
 from tracegym.recorders.unpacking import MALFORMED, fault
 
@@ -173,12 +173,41 @@ class Store:
     def episode_end(self, trajectory: Trajectory) -> None:
         """Also writes whatever could not be written when it happened."""
         with self._database.lock:
+            goes_on = False
             try:
                 with self._database.transaction(write=True) as connection:
-                    Rows(connection, trajectory.id).write_whole(trajectory)
+                    rows = Rows(connection, trajectory.id)
+                    goes_on = rows.has_gone_on_from(trajectory)
+                    rows.write_end(trajectory)
             finally:
-                self._packers.pop(trajectory.id, None)
-                self._presence.leave(trajectory.id)
+                if not goes_on:
+                    self._packers.pop(trajectory.id, None)
+                    self._presence.leave(trajectory.id)
+
+    def resume(self, key: str) -> Trajectory | None:
+        """Claim the run that paused last with this key. It is running again, and belongs to this process.
+
+        It comes with its own score only: a label stays in the store, and counts when the run ends.
+        """
+        with self._database.lock:
+            with self._database.transaction() as connection:  # most keys resume nothing, and need no write
+                if pauses.newest(connection, to_column(key)) is None:
+                    return None
+            id = None
+            try:
+                with self._reading(write=True) as (connection, _):
+                    if (found := pauses.newest(connection, to_column(key))) is None:
+                        return None
+                    rows = Rows(connection, id := from_column(found))
+                    trajectory = pauses.resumed(rows.read(labelled=False))
+                    rows.end_pause()
+                    rows.write_head(trajectory, self._presence.enter(id))
+            except BaseException:
+                if id is not None:
+                    self._presence.leave(id)
+                raise
+            self._packers[id] = StepPacker.after(trajectory.steps)
+            return trajectory
 
     def close(self) -> None:
         """Let go of the file; unfinished runs become `interrupted`. Any later use opens it again."""
@@ -220,10 +249,10 @@ class Store:
         self._swept = True
 
     @contextmanager
-    def _reading(self) -> Iterator[tuple[sqlite3.Connection, list[str]]]:
+    def _reading(self, *, write: bool = False) -> Iterator[tuple[sqlite3.Connection, list[str]]]:
         # Asked before the snapshot is taken: a run that ended in between must not look interrupted.
         gone = self._gone()
-        with self._database.transaction() as connection:
+        with self._database.transaction(write=write) as connection:
             try:
                 yield connection, gone
             except TracegymError:

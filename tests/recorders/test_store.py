@@ -29,7 +29,7 @@ def test_a_new_store_is_empty_in_wal_mode_and_leaves_one_file(store):
 def test_a_label_goes_to_one_trajectory_or_to_all_of_a_task_and_can_be_corrected(store):
     play(store, run("a", task=Task(id="42")), run("b", task=Task(id="42")), run("c"))
     assert store.score("42", 1.0, answer="benign") == 2
-    assert store.score("b", False) == 1
+    assert store.score("b", False, answer="") == 1
     scores = [each.score for each in store.trajectories()]
     assert scores == [Score(outcome=1, answer="benign"), Score(outcome=0), None]
     assert (store.stats().scored, store.stats().solved) == (2, 1)

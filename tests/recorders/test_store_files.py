@@ -127,15 +127,15 @@ def test_damaged_rows_are_reported_not_misread(tmp_path, damage):
 
 
 @pytest.mark.skipif(not hasattr(os, "seteuid"), reason="needs POSIX permissions")
-@pytest.mark.parametrize("folder_mode", [0o555, 0o777])
-def test_a_read_only_store_is_read_and_gains_no_files(folder_mode):
+@pytest.mark.parametrize(("folder_mode", "old"), [(0o555, False), (0o777, False), (0o555, True)])
+def test_a_read_only_store_is_read_and_gains_no_files(folder_mode, old):
     script = """
         import os, encodings.unicode_escape
         from tracegym import InputError
         if os.geteuid() == 0:  # permissions do not bind root
             os.setuid(65534)
         store = Store(argv[1])
-        assert list(store.trajectories()) == [investigation()]
+        assert next(store.trajectories()) == investigation()
         for write in lambda: store.score("case-1", 0), lambda: store.episode_start(run("b")):
             try:
                 write()
@@ -144,7 +144,11 @@ def test_a_read_only_store_is_read_and_gains_no_files(folder_mode):
     """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        filled(folder / "t.db").chmod(0o444)
+        if old:
+            sql(folder / "t.db", (VERSION_1 / "store.sql").read_text("utf-8"))
+        else:
+            filled(folder / "t.db")
+        (folder / "t.db").chmod(0o444)
         folder.chmod(folder_mode)
         assert run_python(script, folder / "t.db").count("is read-only") == 2
         assert [each.name for each in folder.iterdir()] == ["t.db"]

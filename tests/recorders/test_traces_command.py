@@ -144,11 +144,27 @@ def test_respelt_arguments_are_not_new_and_a_last_result_is_shown():
     ]
 
 
+def test_a_transcript_says_which_results_did_not_come_from_a_live_call():
+    sources = ["live", "recorded", "unrecorded", "blocked"]
+    results = [ToolResult(call_id=each, name="f", content="x", source=each) for each in sources]
+    seen = [Message(role="tool", content="x", tool_call_id=each) for each in sources[:2]]
+    lines = body(steps=[step(messages=seen)], tool_results=results)
+    assert [line.split(":")[0].split() for line in lines if not line.startswith("assistant")] == [
+        ["tool", "x"],
+        ["tool", "x"],
+        ["source", "recorded"],
+        ["tool", "f"],
+        ["source", "unrecorded"],
+        ["tool", "f"],
+        ["source", "blocked"],
+    ]
+
+
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs" / "store.md").read_text("utf-8")
     for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(code, {})
-    assert capsys.readouterr().out == "ticket-42 benign 1.0\n1\n"
+    assert capsys.readouterr().out == "ticket-42 benign 1.0\n1\n1 ['ticket-43']\n1\n"
     commands = re.findall(r"^tracegym traces (.*)", page, re.MULTILINE)
-    assert [traces(*shlex.split(each)).exit_code for each in commands] == [0, 0, 0]
+    assert [traces(*shlex.split(each)).exit_code for each in commands] == [0] * 6

@@ -11,6 +11,11 @@ from tracegym.core.trajectory import ToolResult, Trajectory
 from tracegym.recorders.delta import runs
 
 _MARGIN = 11
+_NOT_LIVE = {
+    "recorded": "the tool did not run; this is its result from an earlier run",
+    "unrecorded": "the tool did not run, and no earlier run has a result for this call",
+    "blocked": "the call was stopped before it reached the tool",
+}
 
 
 def transcript(trajectory: Trajectory) -> str:
@@ -49,6 +54,11 @@ def _end(trajectory: Trajectory) -> Iterator[str]:
         yield _entry("expected", score.answer)
 
 
+def _source(result: ToolResult | None) -> Iterator[str]:
+    if result and result.source != "live":
+        yield _entry("source", f"{result.source}: {_NOT_LIVE[result.source]}")
+
+
 def _gist(message: Message) -> tuple[Any, ...]:
     """What survives a framework's echo of a message: it drops reasoning and writes arguments anew."""
     calls = [(call.name, _parsed(call.arguments)) for call in message.tool_calls]
@@ -80,6 +90,7 @@ class _Conversation:
         # No later step saw these: the run ended first, or the framework passed them on in other words.
         for result in self._unshown:
             yield _entry("tool error" if result.is_error else "tool", f"{result.name}: {result.content}")
+            yield from _source(result)
 
     def _step(self, step: Step) -> Iterator[str]:
         names = [_tool_name(tool) for tool in step.tools]
@@ -109,6 +120,7 @@ class _Conversation:
         text += [f"[{part.get('type', 'attachment')}]" for part in message.attachments]
         if text or not message.tool_calls:
             yield _entry("tool error" if result and result.is_error else message.role, "\n".join(text))
+        yield from _source(result)
         for call in message.tool_calls:
             yield _entry("call", f"{call.name} {call.arguments}")
 

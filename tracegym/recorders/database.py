@@ -39,6 +39,17 @@ class Database(ForkSafe):
             except sqlite3.Error as error:
                 raise opening.explain(error, self.path) from error
 
+    @contextmanager
+    def between_transactions(self) -> Iterator[sqlite3.Connection]:
+        """For the statements that cannot be part of one."""
+        with self.lock:
+            with self.transaction(write=True) as connection:
+                pass
+            try:
+                yield connection
+            except sqlite3.Error as error:
+                raise opening.explain(error, self.path) from error
+
     def _connect(self) -> sqlite3.Connection:
         if self._connection is not None and self._identity() != self._opened:
             if self._writable:

@@ -8,6 +8,7 @@ from tracegym.core.errors import warn
 from tracegym.core.trajectory import Status, Trajectory
 from tracegym.recorders.events import read_events
 from tracegym.recorders.jsonl_runs import gather
+from tracegym.recorders.merging import Copy
 from tracegym.recorders.opening import locate
 from tracegym.recorders.summary import Stats, Summary, add_up, check_filters, only_match
 
@@ -77,6 +78,10 @@ class JsonlReader:
             )
             for s in self.summaries()
         )
+
+    def copies(self) -> Iterator[Copy]:
+        """For a merge. A trace has no labels apart from its runs' own scores."""
+        return (Copy(trajectory, None) for trajectory in self.trajectories())
 
     def __len__(self) -> int:
         return len(self._runs)

@@ -37,10 +37,10 @@ class Run:
             self._take_head(Trajectory.model_validate(event.data | {"id": event.id}), event)
 
     def _take_head(self, head: Trajectory, event: Event) -> None:
+        if event.event == "start" and self.resumed and (not event.counts or event.counts < self.counts):
+            return  # from an older copy of the trace, joined on
         if event.event == "start" and event.counts and self.head.status == "paused":
             self.resumed.add(self.head.ended_at)
-        elif self.resumed and event.event == "start":
-            return  # from an older copy of the trace, joined on
         elif head.status == "paused" and head.ended_at is not None and head.ended_at in self.resumed:
             # Whoever paused the run may still score it after another has resumed it.
             self.head = self.head.model_copy(update={"score": head.score or self.head.score})

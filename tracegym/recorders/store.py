@@ -1,122 +1,38 @@
-"""The SQLite store: records trajectories as they happen, reads them back and labels them."""
+"""The SQLite store: records trajectories as they happen, and labels, deletes and merges them."""
 
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Self
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack
 
 from pydantic import ValidationError
 
-from tracegym.core.errors import InputError, TracegymError
+from tracegym.core.errors import InputError, warn
 from tracegym.core.step import Step
-from tracegym.core.trajectory import Status, ToolResult, Trajectory, given_score
-from tracegym.recorders import exact, listing, opening, pauses
+from tracegym.core.trajectory import ToolResult, Trajectory, given_score
+from tracegym.recorders import erasing, labelling, listing, opening, pauses, sheets
 from tracegym.recorders.database import Database
+from tracegym.recorders.merging import Conflict, DivergedError, Merged, merge_one
+from tracegym.recorders.naming import Names
 from tracegym.recorders.packing import StepPacker
 from tracegym.recorders.rows import Rows, Table, from_column, to_column
-from tracegym.recorders.summary import Stats, Summary, check_filters, only_match
-from tracegym.recorders.unpacking import MALFORMED, fault
+from tracegym.recorders.sources import open_source
+from tracegym.recorders.store_reader import StoreReader
+from tracegym.recorders.unpacking import fault
 
-_PAGE = 256
 
-
-class Store:
+class Store(StoreReader):
     """A file of trajectories, which any number of threads and processes may use at once.
 
     Raises InputError for a file that is not a store, and for a missing one when `create` is false.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
-        self.path = opening.locate(path, create=create)
-        self._database = Database(self.path, create=create)
-        self._presence = self._database.presence
+        super().__init__(Database(opening.locate(path, create=create), create=create))
         self._packers: dict[str, StepPacker] = {}
         self._swept = False
-        with self._database.transaction():
-            pass
-
-    def trajectories(
-        self,
-        *,
-        task: str | None = None,
-        status: Status | None = None,
-        scored: bool | None = None,
-        limit: int | None = None,
-    ) -> Iterator[Trajectory]:
-        """Those in the store now, oldest first, read one at a time. The loop's body may use the store."""
-        check_filters(status, limit)
-        with self._reading() as (connection, _):
-            [last] = connection.execute("SELECT coalesce(max(number), 0) FROM trajectories").fetchone()
-
-        def stream(left: int) -> Iterator[Trajectory]:
-            after = None
-            while left:
-                with self._reading() as (connection, gone):
-                    page = listing.page(
-                        connection,
-                        gone,
-                        task=task,
-                        status=status,
-                        scored=scored,
-                        limit=min(left, _PAGE),
-                        after=after,
-                        last=last,
-                    )
-                if not page:
-                    return
-                after = page[-1][0]
-                for _, summary in page:
-                    found = self._read(summary.id)
-                    # It may have ended, or been labelled, since the page was read.
-                    if found and status in (None, found.status) and scored in (None, bool(found.score)):
-                        left -= 1
-                        yield found
-
-        return stream(last if limit is None else limit)
-
-    def summaries(
-        self,
-        *,
-        task: str | None = None,
-        status: Status | None = None,
-        scored: bool | None = None,
-        limit: int | None = None,
-        offset: int = 0,
-        newest_first: bool = False,
-    ) -> list[Summary]:
-        """A page of a listing. No step is read."""
-        check_filters(status, limit, offset)
-        with self._reading() as (connection, gone):
-            page = listing.page(
-                connection,
-                gone,
-                task=task,
-                status=status,
-                scored=scored,
-                limit=limit,
-                offset=offset,
-                newest_first=newest_first,
-            )
-        return [summary for _, summary in page]
-
-    def get(self, id: str) -> Trajectory:
-        """The trajectory with this id, or the only one whose id begins so."""
-        with self._reading() as (connection, gone):
-            return Rows(connection, only_match(id, listing.ids_from(connection, id), self.path)).read(gone)
-
-    def stats(self) -> Stats:
-        with self._reading() as (connection, gone):
-            return listing.stats(connection, gone)
-
-    def __len__(self) -> int:
-        with self._database.transaction() as connection:
-            return int(connection.execute("SELECT count(*) FROM trajectories").fetchone()[0])
-
-    def __bool__(self) -> bool:
-        """True even when empty, so that `if store:` does not skip the first recording."""
-        return True
 
     def add(self, trajectory: Trajectory) -> None:
         """Write a whole trajectory. Adding it again does nothing; another with its id is an InputError."""
@@ -129,32 +45,92 @@ class Store:
                     f"{self.path} has a different trajectory with the id {trajectory.id!r}. Give a new id."
                 )
 
-    def score(self, task_or_trajectory_id: str, outcome: float, answer: str | None = None) -> int:
-        """Label the trajectory with this id, or else every one of this task. Returns how many that is."""
+    def score(
+        self, task_or_trajectory_id: str, outcome: float | None = None, answer: str | None = None
+    ) -> int:
+        """Label the trajectory with this id, or else every one of this task. Returns how many that is.
+
+        With only an answer, the outcome is whether the run's own answer matches it, now or when it ends.
+        With only an outcome, an expected answer given earlier is kept; `answer=""` removes it.
+        """
+        if outcome is None and answer is None:
+            raise InputError("The label is empty. Give an outcome, where 1 is solved, an answer, or both.")
         try:
-            score = given_score(outcome, answer)
+            score = given_score(0 if outcome is None else outcome, answer)
         except ValidationError as error:
             raise InputError(
                 f"The label is wrong ({fault(error)}). Give a number, where 1 is solved, and text as answer."
             ) from error
-        name = str(task_or_trajectory_id)
-        label = exact.dumps({"outcome": score.outcome, "answer": score.answer})
-        with self._database.transaction(write=True) as connection:
-            for column in ("id", "task"):
-                query = f"UPDATE trajectories SET outcome = ?, label = ?, labelled_at = ? WHERE {column} = ?"
-                cursor = connection.execute(query, [score.outcome, label, time.time(), to_column(name)])
-                if cursor.rowcount:
-                    return cursor.rowcount
-        raise InputError(
-            f"{self.path} has no task or trajectory with the id {name!r}. Give a whole id, "
-            "from `tracegym traces list --json`."
-        )
+        verdict = labelling.Verdict(None if outcome is None else score.outcome, score.answer)
+        with self._reading(write=True) as (connection, _):
+            if not (ids := Names(connection).of_either(name := str(task_or_trajectory_id))):
+                raise self._unknown([name])
+            if score.answer and labelling.choices_without(Rows(connection, ids[0]).head(), score.answer):
+                warn(f"The answer {score.answer!r} is not among the choices of {name!r}. It is kept.")
+            labelling.apply(connection, dict.fromkeys(ids, verdict))
+        return len(ids)
+
+    def label(self, path: str | os.PathLike[str], *, sheet: str | None = None) -> sheets.Labelled:
+        """Apply a CSV, TSV, xlsx or JSONL file with columns `task` or `id`, and `score`, `answer` or both.
+
+        Unknown ids are listed in the result. A bad row is an InputError, and then nothing is changed.
+        """
+        entries, blank = sheets.read_sheet(path, sheet)
+        with self._reading(write=True) as (connection, _):
+            return sheets.apply_sheet(connection, entries, blank)
+
+    def delete(self, *ids: str, task: str | Iterable[str] = ()) -> int:
+        """Remove runs, named as for `score` or by `task`, and their text from the file. Returns how many.
+
+        An unknown id, or a run that is still going, is an InputError, and then nothing is removed.
+        """
+        tasks = [task] if isinstance(task, str | int) else list(task)
+        if not ids and not tasks:
+            raise InputError("There is nothing to delete. Give the ids of runs, or a task.")
+        with self._reading(write=True) as (connection, gone):
+            names = Names(connection)
+            found = [(str(each), names.of_either(str(each))) for each in ids]
+            found += [(str(each), names.of_task(str(each))) for each in tasks]
+            if unknown := [name for name, runs in found if not runs]:
+                raise self._unknown(unknown)
+            doomed = {id for _, runs in found for id in runs}
+            for id in doomed:
+                if Rows(connection, id).status(gone) == "running":
+                    raise InputError(
+                        f"The run {id!r} is still being recorded. Let it end, or stop it, first."
+                    )
+            erasing.remove(connection, doomed)
+        self.scrub()
+        return len(doomed)
+
+    def scrub(self) -> None:
+        """The last part of `delete`, for when that could not finish: clear the file of deleted text."""
+        with self._database.between_transactions() as connection:
+            erasing.scrub(connection, self.path)
+
+    def merge(self, *sources: str | os.PathLike[str]) -> Merged:
+        """Take in the runs and labels of other stores and JSONL traces, which are only read.
+
+        Each run is one transaction: recording goes on meanwhile, and a merge cut short can be repeated.
+        """
+        changes, conflicts = Counter[str](), []
+        with ExitStack() as stack:
+            # All are opened first, so that a mistyped one is refused before anything is written.
+            for source in [stack.enter_context(open_source(each)) for each in sources]:
+                for copy in source.copies():
+                    try:
+                        with self._reading(write=True) as (connection, gone):
+                            changes[merge_one(connection, copy, gone)] += 1
+                    except DivergedError as error:
+                        conflicts.append(Conflict(id=copy.run.id, source=str(source.path), reason=str(error)))
+        return Merged(**changes, conflicts=conflicts)
 
     def episode_start(self, trajectory: Trajectory) -> None:
         with self._database.lock:
             if not self._swept:
                 self._sweep()
             with self._database.transaction(write=True) as connection:
+                erasing.forget_deletion(connection, trajectory.id)
                 Rows(connection, trajectory.id).write_head(trajectory, self._presence.enter(trajectory.id))
 
     def step(self, trajectory_id: str, index: int, step: Step) -> None:
@@ -178,7 +154,10 @@ class Store:
                 with self._database.transaction(write=True) as connection:
                     rows = Rows(connection, trajectory.id)
                     goes_on = rows.has_gone_on_from(trajectory)
-                    rows.write_end(trajectory)
+                    if rows.number is None and erasing.was_deleted(connection, trajectory.id):
+                        warn(f"The run {trajectory.id!r} was deleted from {self.path}, and stays so.")
+                    else:
+                        rows.write_end(trajectory)
             finally:
                 if not goes_on:
                     self._packers.pop(trajectory.id, None)
@@ -216,14 +195,14 @@ class Store:
             self._presence.close()
             self._database.disconnect()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r})"
+
+    def _unknown(self, names: list[str]) -> InputError:
+        return InputError(
+            f"{self.path} has no task or trajectory with the id {', '.join(map(repr, names))}. "
+            "Give a whole id, or one as `tracegym traces list` prints it."
+        )
 
     def _running(self, connection: sqlite3.Connection, id: str, table: Table, index: int) -> Rows:
         """The rows of a run that is about to get entry `index` of `table`."""
@@ -235,10 +214,6 @@ class Store:
             raise InputError(f"The trajectory {id!r} has {table}[{index}] already. Give the next index.")
         return rows
 
-    def _gone(self) -> list[str]:
-        with self._database.transaction() as connection:
-            return [writer for writer in listing.writers(connection) if not self._presence.is_alive(writer)]
-
     def _sweep(self) -> None:
         """Write down which runs were interrupted, so that readers need not keep asking."""
         if gone := self._gone():
@@ -247,20 +222,3 @@ class Store:
             for writer in gone:
                 self._presence.sweep(writer)
         self._swept = True
-
-    @contextmanager
-    def _reading(self, *, write: bool = False) -> Iterator[tuple[sqlite3.Connection, list[str]]]:
-        # Asked before the snapshot is taken: a run that ended in between must not look interrupted.
-        gone = self._gone()
-        with self._database.transaction(write=write) as connection:
-            try:
-                yield connection, gone
-            except TracegymError:
-                raise
-            except MALFORMED as error:
-                raise opening.damaged(self.path, fault(error)) from error
-
-    def _read(self, id: str) -> Trajectory | None:
-        with self._reading() as (connection, gone):
-            rows = Rows(connection, id)
-            return None if rows.number is None else rows.read(gone)

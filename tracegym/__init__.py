@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from tracegym.core.benchmark import Benchmark as Benchmark
     from tracegym.core.benchmark import Environment as Environment
     from tracegym.core.checkpoint import Checkpoint as Checkpoint
+    from tracegym.core.comparison import Comparison as Comparison
+    from tracegym.core.context import Context as Context
+    from tracegym.core.context import current as current
+    from tracegym.core.data_report import DataReport as DataReport
     from tracegym.core.errors import InfraError as InfraError
     from tracegym.core.errors import InputError as InputError
     from tracegym.core.errors import LimitError as LimitError
@@ -54,6 +58,9 @@ _HOMES = {
     "app.training": ["train_grpo"],
     "core.benchmark": ["Benchmark", "Environment"],
     "core.checkpoint": ["Checkpoint"],
+    "core.comparison": ["Comparison"],
+    "core.context": ["Context", "current"],
+    "core.data_report": ["DataReport"],
     "core.errors": ["InfraError", "InputError", "LimitError", "TracegymError", "TracegymWarning"],
     "core.evaluation": ["Evaluation"],
     "core.hooks": ["Lazy", "hookimpl"],

@@ -3,13 +3,18 @@
 import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
+from tracegym.app.agents import AgentSettings as AgentSettings
+from tracegym.app.agents import BenchmarkSpec as BenchmarkSpec
+from tracegym.app.agents import Setup
 from tracegym.app.destinations import check_file, check_folder
+from tracegym.core.agent_function import AgentFunction
 from tracegym.core.benchmark import Benchmark
 from tracegym.core.episode import Sink, StoreSpec, open_recorder
 from tracegym.core.errors import InputError, warn
@@ -18,34 +23,17 @@ from tracegym.core.progress import progress
 from tracegym.core.runner import Runner
 from tracegym.core.seeds import derive_seed
 from tracegym.core.selection import draw_tasks
-from tracegym.core.session import Limits
-from tracegym.core.specs import ModelSpec, open_adapter, open_benchmark, open_model
+from tracegym.core.specs import ModelSpec, full_model_spec, open_model
 from tracegym.core.task import Task
 from tracegym.core.trajectory import Trajectory
 
-BenchmarkSpec = str | Benchmark | type[Benchmark]
-
-
-class AgentSettings(Limits):
-    """How episodes are run, under `collect`, `evaluate` and GRPO alike."""
-
-    agent: str = Field(default="plain", description="plain, langchain, autogen, strands, or a plugin's name.")
-    sandbox: str | None = Field(default=None, description="Replaces the benchmark's own sandbox.")
-    difficulty: list[int] = Field(default=[], description="Only tasks of this tier. May be repeated.")
-    concurrency: int = Field(default=64, ge=1, le=4096, description="Episodes at once.")
-
-    @field_validator("difficulty", mode="before")
-    @classmethod
-    def _one_or_several(cls, given: Any) -> Any:
-        return [] if given is None else [given] if isinstance(given, int) else given
-
-    @property
-    def limits(self) -> Limits:
-        return Limits(**self.model_dump(include=set(Limits.model_fields)))
+_USUAL_TASKS = 100
 
 
 class CollectSettings(AgentSettings):
-    tasks: int = Field(default=100, ge=1, description="How many tasks to run.")
+    tasks: int | None = Field(
+        default=None, ge=1, description="How many tasks to run. Left out: 100, or a store's whole split."
+    )
     split: str = Field(default="train", description="train, validation or test.")
     seed: int = Field(default=0, description="Seeds the tasks and the samples.")
     temperature: float | None = Field(default=None, ge=0, description="Left out: the model's own.")
@@ -93,10 +81,12 @@ def recording_to(store: StoreSpec | None) -> Iterator[Sink]:
 
 
 def first_tasks(
-    benchmark: Benchmark, count: int, split: str, seed: int, tiers: Collection[int]
+    benchmark: Benchmark, count: int | None, split: str, seed: int, tiers: Collection[int]
 ) -> list[Task]:
+    if count is None and not benchmark.finite:
+        count = _USUAL_TASKS
     tasks = list(islice(draw_tasks(benchmark, split, seed, tiers), count))
-    if len(tasks) < count:
+    if count is not None and len(tasks) < count:
         warn(f"The {split} split has only {len(tasks)} of the {count} tasks asked for.")
     return tasks
 
@@ -117,24 +107,23 @@ def run_tasks(title: str, runner: Runner, tasks: Sequence[Task], seed: int) -> l
 def _run(
     title: str, spec: BenchmarkSpec, model: ModelSpec, store: StoreSpec | None, settings: CollectSettings
 ) -> Evaluation:
-    benchmark = open_benchmark(spec, settings.sandbox)
-    tasks = first_tasks(benchmark, settings.tasks, settings.split, settings.seed, settings.difficulty)
-    adapter = open_adapter(settings.agent)
+    setup = Setup(spec, settings)
+    tasks = first_tasks(setup.benchmark, settings.tasks, settings.split, settings.seed, settings.difficulty)
     check_store(store)
-    policy = open_model(model, benchmark)
+    if isinstance(model, os.PathLike) or (
+        isinstance(model, str) and full_model_spec(model).startswith("hf:")
+    ):
+        setup.check(tasks[0])  # weights are slow to load
+    policy = open_model(model, setup.benchmark)
+    setup.check(tasks[0], policy)
+    tags = {"stage": "eval"} if isinstance(settings, EvalSettings) else {}
+    runner = setup.runner(policy, temperature=settings.temperature, tags=tags)
     with recording_to(store) as sink:
-        runner = Runner(
-            benchmark,
-            policy,
-            adapter,
-            sink,
-            settings.limits,
-            settings.temperature,
-            concurrency=settings.concurrency,
-        )
-        trajectories = run_tasks(title, runner, tasks, settings.seed)
-    name = spec if isinstance(spec, str) else type(benchmark).__name__
-    return Evaluation.of(trajectories, benchmark=name, model=policy.name, **settings.model_dump())
+        trajectories = run_tasks(title, replace(runner, sink=sink), tasks, settings.seed)
+    unused = isinstance(runner.adapter, AgentFunction) and not runner.adapter.usage.model_called
+    name = f"{policy.name} (never called)" if unused else policy.name
+    chosen = settings.model_dump() | {"tasks": settings.tasks or len(tasks)}
+    return Evaluation.of(trajectories, benchmark=setup.name, model=name, **chosen)
 
 
 def check_store(store: StoreSpec | None) -> None:

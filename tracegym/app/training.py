@@ -4,19 +4,20 @@ import inspect
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tracegym.app.agents import AgentSettings, BenchmarkSpec, Setup
 from tracegym.app.destinations import check_folder
-from tracegym.app.running import AgentSettings, BenchmarkSpec, check_store, recording_to
+from tracegym.app.running import check_store, recording_to
 from tracegym.core.checkpoint import FILE, Checkpoint, Stage
 from tracegym.core.episode import StoreSpec
 from tracegym.core.errors import InputError
 from tracegym.core.protocols import Reward
 from tracegym.core.registry import registry
-from tracegym.core.runner import Runner
 from tracegym.core.selection import draw_tasks
-from tracegym.core.specs import full_model_spec, open_adapter, open_benchmark
+from tracegym.core.specs import full_model_spec
 from tracegym.core.training import GRPOSettings, TrainSettings
 
 if TYPE_CHECKING:
@@ -47,26 +48,18 @@ def train_grpo(
         if not isinstance(weight, int | float) or not math.isfinite(weight):
             raise InputError(f"The weight of the reward {name} is {weight!r}. Give a number.")
     functions = {name: _reward(name) for name in weights}
-    opened = open_benchmark(benchmark, episodes.sandbox)
+    setup = Setup(benchmark, episodes, training=True)
     for split in ("train", "validation") if settings.validation_tasks else ("train",):
-        next(draw_tasks(opened, split, settings.seed, episodes.difficulty))
-    adapter = open_adapter(episodes.agent)
+        setup.check(next(draw_tasks(setup.benchmark, split, settings.seed, episodes.difficulty)))
     check_store(store)
     train = registry().load("trainer", "grpo")
     policy = run.load(settings)
+    runner = setup.runner(policy.model, rewards=functions)
     with recording_to(store) as sink:
-        runner = Runner(
-            opened,
-            policy.model,
-            adapter,
-            sink,
-            episodes.limits,
-            rewards=functions,
-            concurrency=episodes.concurrency,
-        )
-        stage = train(policy, runner, weights, settings, episodes.difficulty)
-    named = {"benchmark": benchmark if isinstance(benchmark, str) else type(opened).__name__}
-    return run.save(policy, stage.model_copy(update={"data": named | {"agent": episodes.agent} | stage.data}))
+        stage = train(policy, replace(runner, sink=sink), weights, settings, episodes.difficulty)
+    chosen = episodes.model_dump(include={"agent", "keep", "live_tools", "verifier"})
+    named = {"benchmark": setup.name} | {name: value for name, value in chosen.items() if value}
+    return run.save(policy, stage.model_copy(update={"data": named | stage.data}))
 
 
 class TrainingRun:

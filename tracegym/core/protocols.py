@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from tracegym.core.benchmark import Benchmark, Environment
+from tracegym.core.errors import TracegymError
 from tracegym.core.message import ToolSchema
 from tracegym.core.noun import Noun
 from tracegym.core.step import Request, Step
@@ -12,6 +13,7 @@ from tracegym.core.trajectory import ToolResult, Trajectory
 
 if TYPE_CHECKING:
     from tracegym.core.episode import Sink
+    from tracegym.core.guard import Guard
 
 
 class Model(Protocol):
@@ -81,7 +83,27 @@ class Adapter(Protocol):
         """The framework's stock tool-calling agent, with no turn limit of its own."""
 
     async def run(self, agent: Any, prompt: str) -> str:
-        """Run one of the framework's agents on a prompt and return its final text."""
+        """Run one of the framework's agents on a prompt and return its final text. May raise Paused."""
+
+
+class Paused(TracegymError):
+    """An agent's run stopped to wait for a person."""
+
+
+@runtime_checkable
+class GuardedAdapter(Protocol):
+    """An adapter that knows its framework's tool and result objects, for agent functions. Optional."""
+
+    def guarded_model(self, model: Model, guard: "Guard") -> Any:
+        """As `model`, but it sends each tool that may be called as `guard.marked` gives it."""
+
+    def guarded_tools(
+        self, given: list[Any], own: Sequence[Any], agents: Sequence[Any], guard: "Guard"
+    ) -> list[Any]:
+        """`given`, then `own` wrapped around `guard.own`, then `agents`, all admitted to the guard."""
+
+    def answer(self, result: Any) -> str | None:
+        """The text of a message or of a run's result, or None for anything else. May raise Paused."""
 
 
 class Reward(Protocol):

@@ -6,18 +6,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracegym.core import threads
+from tracegym.core.agent_function import AgentFunction
 from tracegym.core.benchmark import Benchmark, Environment
 from tracegym.core.episode import Episode, Sink
 from tracegym.core.errors import InfraError, InputError, LimitError, TracegymError, describe, warn
-from tracegym.core.protocols import Adapter, Model, Reward, Tool
+from tracegym.core.own_tools import recorded_tools
+from tracegym.core.protocols import Adapter, Model, Paused, Reward, Tool
 from tracegym.core.scoring import Scorer
-from tracegym.core.session import Limits, Session
+from tracegym.core.session import OVER, Limits, Session
 from tracegym.core.task import Task
 from tracegym.core.tools import FunctionTool
 from tracegym.core.trajectory import Origin, Status, Trajectory
 
 #: Seconds that a cancelled agent, or an environment that is closing, gets to tidy up.
 _GRACE = 5
+_THREADS_EACH = 16
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,8 @@ class Runner:
 
     benchmark: Benchmark
     model: Model
-    adapter: Adapter
+    #: Its stock agent is run, unless it is the user's own function.
+    adapter: Adapter | AgentFunction
     sink: Sink = field(default_factory=lambda: Sink(None))
     limits: Limits = field(default_factory=Limits)
     #: Replaces all of the agent's own sampling settings. None leaves them to the model.
@@ -47,10 +51,15 @@ class Runner:
                 on_done(finished[index])
 
         async def work_together() -> None:
+            # Frameworks run sync nodes and tools there, and the stock pool would let only a few wait at once.
+            asyncio.get_running_loop().set_default_executor(threads.Pool(_THREADS_EACH * self.concurrency))
             await asyncio.gather(*(work() for _ in range(self.concurrency)))
 
         threads.wait(work_together())
-        return [finished[index] for index in sorted(finished)]
+        trajectories = [finished[index] for index in sorted(finished)]
+        if trajectories and isinstance(self.adapter, AgentFunction):
+            self.adapter.review(trajectories)
+        return trajectories
 
     async def run(self, task: Task, seed: int = 0) -> Trajectory:
         origin: Origin = getattr(self.model, "origin", "recorded")
@@ -67,7 +76,7 @@ class Runner:
                 if status == "done":
                     outcome, error = await scorer.verify(self.benchmark, task, answer or "")
                 ended = episode.trajectory.model_copy(update={"status": status})
-                episode.score(await scorer.score(ended, outcome, self.rewards))
+                episode.score(await scorer.score(ended, outcome, self.rewards, self.benchmark))
             finally:
                 await _close(environment, worker)
             return episode.finish(status, error=error)
@@ -96,8 +105,14 @@ class Runner:
     ) -> tuple[Status, str | None, str | None]:
         """How the agent's run ended, its answer, and the cause if it has none."""
         adapter = self.adapter
-        agent = adapter.agent(adapter.model(session), adapter.tools(tools), self.benchmark.system_prompt)
-        acting = asyncio.ensure_future(adapter.run(agent, task.text))
+        if isinstance(adapter, AgentFunction):
+            acting = asyncio.ensure_future(adapter.act(session, tools, self.benchmark))
+        else:
+            if not getattr(self.model, "answers_alone", False):
+                tools = [*tools, *recorded_tools(self.benchmark, session)]
+            prompt = self.benchmark.system_prompt_for(task)
+            agent = adapter.agent(adapter.model(session), adapter.tools(tools), prompt)
+            acting = asyncio.ensure_future(adapter.run(agent, task.text))
         acting.add_done_callback(lambda done: done.cancelled() or done.exception())
         try:
             ends: list[asyncio.Future[Any]] = [acting, asyncio.wrap_future(session.stopped)]
@@ -105,7 +120,7 @@ class Runner:
             if not done:
                 session.time_out()
         finally:
-            over = LimitError("The episode is over.")
+            over = LimitError(OVER)
             cause = session.stop(over)
             acting.cancel()
             await asyncio.wait([acting], timeout=_GRACE)
@@ -114,7 +129,7 @@ class Runner:
                 return "truncated", None, str(cause)
             raise cause
         if crash := asyncio.CancelledError() if acting.cancelled() else acting.exception():
-            return "agent_error", None, describe(crash)
+            return "paused" if isinstance(crash, Paused) else "agent_error", None, describe(crash)
         return "done", acting.result(), None
 
 

@@ -56,13 +56,18 @@ def _without_default_name(message: Message) -> Message:
     return message.model_copy(update={"name": None}) if message.name == message.role else message
 
 
-def write_response(step: Step, asked: Mapping[str, Any]) -> dict[str, Any]:
-    """The reply to the body `asked`."""
-    # Strands drops a call that has no id.
+def with_call_ids(step: Step) -> Step:
+    """Strands drops a call that has no id."""
     calls = [
         call if call.id else call.model_copy(update={"id": f"call_{len(step.messages)}_{index}"})
         for index, call in enumerate(step.output.tool_calls)
     ]
+    return step.model_copy(update={"output": step.output.model_copy(update={"tool_calls": calls})})
+
+
+def write_response(step: Step, asked: Mapping[str, Any]) -> dict[str, Any]:
+    """The reply to the body `asked`."""
+    calls = with_call_ids(step).output.tool_calls
     if asked.get("parallel_tool_calls") is False:
         calls = calls[:1]
     finish = step.finish_reason or "stop"

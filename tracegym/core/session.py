@@ -1,8 +1,8 @@
 """The model and tools as an agent sees them during one benchmark episode."""
 
-import json
 import threading
 import time
+from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -12,20 +12,23 @@ from pydantic import Field
 
 from tracegym.core.episode import Episode
 from tracegym.core.errors import InfraError, LimitError, TracegymError, describe
-from tracegym.core.message import ToolCall
 from tracegym.core.noun import Settings
 from tracegym.core.protocols import Model, Tool
 from tracegym.core.seeds import derive_seed
+from tracegym.core.serving import with_call_ids
 from tracegym.core.step import Request, Sampling, Step
 from tracegym.core.task import Task
 from tracegym.core.tools import BadArguments, FunctionTool
 from tracegym.core.trajectory import ToolResult
+from tracegym.core.unanswered import Asked, Unanswered
+
+OVER = "The episode is over."
 
 
 class Limits(Settings):
     """An episode that passes one of these is `truncated`, and scores 0."""
 
-    max_turns: int = Field(default=12, ge=1, description="Model calls in an episode.")
+    max_turns: int = Field(default=12, ge=1, description="Model calls in an episode, of all roles.")
     max_tokens: int = Field(default=512, ge=1, description="Tokens in one reply.")
     timeout: float = Field(default=900, gt=0, description="Seconds for an episode.")
 
@@ -40,14 +43,15 @@ class Session:
     def __init__(
         self, model: Model, episode: Episode, task: Task, limits: Limits, temperature: float | None, seed: int
     ) -> None:
-        self.name = model.name
+        self.name, self.episode, self.task = model.name, episode, task
         self.stopped: Future[TracegymError] = Future()
-        self._model, self._episode, self._task, self._limits, self._seed = model, episode, task, limits, seed
+        self.calls = Unanswered()
+        self._model, self._limits, self._seed = model, limits, seed
         self._sampling = Sampling(temperature=temperature, max_tokens=limits.max_tokens)
         self._lock = threading.Lock()
-        self._turns = 0
-        self._asked_at: dict[int, float] = {}
-        self._unanswered: list[ToolCall] = []
+        self._turns: Counter[str] = Counter()
+        #: When each call that is not the policy's own work began, and its model.
+        self._waiting: list[tuple[float, str]] = []
         self._running: list[str] = []
 
     def stop(self, cause: TracegymError) -> TracegymError:
@@ -56,52 +60,68 @@ class Session:
             self.stopped.set_result(cause)
         return self.stopped.result()
 
+    def check(self) -> None:
+        if self.stopped.done():
+            raise self.stopped.result()
+
     def time_out(self) -> None:
-        """End the episode at its time limit. The model's server is blamed if one call took most of it."""
+        """End the episode at its time limit. A server or kept model is blamed if a call took most of it."""
         limit = f"the time limit of {self._limits.timeout:g} s"
-        waited = time.monotonic() - min(self._asked_at.values(), default=time.monotonic())
-        if waited > self._limits.timeout / 2 and not getattr(self._model, "in_process", False):
-            self.stop(InfraError(f"The model {self.name} did not answer within {limit}."))
+        since, model = min(self._waiting[:], default=(time.monotonic(), ""))
+        if time.monotonic() - since > self._limits.timeout / 2:
+            self.stop(InfraError(f"The model {model} did not answer within {limit}."))
         elif running := self._running[:1]:
             self.stop(LimitError(f"The tool {running[0]} did not return within {limit}."))
         else:
             self.stop(LimitError(f"The episode passed {limit}."))
 
-    async def complete(self, request: Request) -> Step:
+    async def complete(self, request: Request, kept: Model | None = None) -> Step:
+        """`kept` answers instead of the policy: with the agent's own sampling, and no tokens to train on."""
         with self._lock:
-            turn = self._turns = self._turns + 1
-        if turn > self._limits.max_turns:
+            self._turns[request.agent] += 1
+            turn, total = self._turns[request.agent], self._turns.total()
+        if total > self._limits.max_turns:
             self.stop(LimitError(f"No answer after {self._limits.max_turns} turns."))
-        self._check()
-        ours = {
-            "sampling": self._sampling,
-            "task": self._task,
-            "random_stream": derive_seed(self._seed, turn),
-        }
-        self._asked_at[turn] = time.monotonic()
-        try:
-            step = await self._model.complete(request.model_copy(update=ours))
-        except TracegymError as error:
-            raise self.stop(error) from None
-        except Exception as error:  # the backend's code
-            raise self.stop(InfraError(f"The model {self.name} failed: {describe(error)}")) from error
-        finally:
-            del self._asked_at[turn]
-        self._check()
-        self._episode.add_step(step)
-        if step.finish_reason == "length":
+        self.check()
+        # Counted by role, so that roles which run at once do not trade random streams.
+        stream = derive_seed(self._seed, *filter(None, [request.agent]), turn)
+        ours = {"sampling": request.sampling if kept else self._sampling, "task": self.task}
+        step = await self._ask(request.model_copy(update=ours | {"random_stream": stream}), kept)
+        self.check()
+        step = step.model_copy(
+            update={"agent": request.agent or step.agent} | ({"tokens": None} if kept else {})
+        )
+        self.episode.add_step(step)
+        if step.finish_reason == "length" and not kept:
             raise self.stop(
                 LimitError(f"A reply was cut off (the limit is {self._limits.max_tokens} tokens).")
             )
-        self._unanswered = list(step.output.tool_calls)
+        step = with_call_ids(step)
+        self.calls.add(step.output.tool_calls, request.agent)
         return step
+
+    async def _ask(self, request: Request, kept: Model | None) -> Step:
+        model = kept or self._model
+        wait = time.monotonic(), model.name
+        if blamed := bool(kept) or not getattr(model, "in_process", False):
+            self._waiting.append(wait)
+        try:
+            return await model.complete(request)
+        except Exception as error:  # the backend's code
+            if isinstance(error, TracegymError) and not kept:
+                raise self.stop(error) from None
+            role = f", kept for the role {request.agent}," if kept else ""
+            raise self.stop(InfraError(f"The model {model.name}{role} failed: {describe(error)}")) from error
+        finally:
+            if blamed:
+                self._waiting.remove(wait)
 
     def bind(self, tool: FunctionTool) -> Tool:
         """The tool, with its results recorded and its faults worded alike for every framework."""
 
         async def call(arguments: Mapping[str, Any]) -> str:
-            self._check()
-            asked, started = self._claim(tool.name, arguments), time.monotonic()
+            self.check()
+            asked, started = self.calls.claim(tool.name, arguments), time.monotonic()
             self._running.append(tool.name)
             try:
                 content, failed = await tool(arguments), False
@@ -114,31 +134,18 @@ class Session:
                 )
             finally:
                 self._running.remove(tool.name)
-            self._check()
-            self._episode.add_tool_result(
-                ToolResult(
-                    call_id=asked.id,
-                    name=tool.name,
-                    arguments=asked.arguments,
-                    content=content,
-                    is_error=failed,
-                    seconds=time.monotonic() - started,
-                )
-            )
-            return content
+            return self.answer(
+                asked, content=content, is_error=failed, seconds=time.monotonic() - started
+            ).content
 
         return Tool(tool.name, tool.description, tool.parameters, call)
 
-    def _check(self) -> None:
-        if self.stopped.done():
-            raise self.stopped.result()
-
-    def _claim(self, name: str, arguments: Mapping[str, Any]) -> ToolCall:
-        """The model's call that a tool is now running: not every framework tells a tool its call's id."""
-        with self._lock:
-            for asked in self._unanswered:
-                with suppress(ValueError, RecursionError):
-                    if asked.name == name and json.loads(asked.arguments or "{}") == arguments:
-                        self._unanswered.remove(asked)
-                        return asked
-        return ToolCall(name=name, arguments=json.dumps(arguments, ensure_ascii=False, default=str))
+    def answer(self, asked: Asked, **fields: Any) -> ToolResult:
+        """Record a call's result. `fields` are those of a ToolResult."""
+        self.check()
+        call = asked.call
+        result = ToolResult(
+            call_id=call.id, name=call.name, arguments=call.arguments, agent=asked.role, **fields
+        )
+        self.episode.add_tool_result(result)
+        return result

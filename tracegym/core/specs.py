@@ -52,10 +52,14 @@ def open_benchmark(spec: str | Benchmark | type[Benchmark], sandbox: str | None 
     return benchmark
 
 
+def is_adapter(made: object) -> bool:
+    return all(hasattr(made, method) for method in ("model", "tools", "agent", "run"))
+
+
 def open_adapter(framework: str) -> Adapter:
     made = registry().load("adapter", framework)
-    if not all(hasattr(made, method) for method in ("model", "tools", "agent", "run")):
+    if not is_adapter(made):
         names = ", ".join(registry().entries("adapter"))
-        raise InputError(f"{framework} is not an adapter. Only stock agents run: choose {names}.")
+        raise InputError(f"{framework} is not an adapter. Choose from {names}.")
     adapter: Adapter = made() if isinstance(made, type) else made
     return adapter

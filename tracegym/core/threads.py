@@ -68,6 +68,13 @@ def _work_through(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
         job()
 
 
+class Pool(futures.ThreadPoolExecutor):
+    """A loop's default executor that keeps context variables, which AutoGen's sync tools would lose."""
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        return super().submit(contextvars.copy_context().run, partial(function, *args, **kwargs))
+
+
 def wait(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine from blocking code, even where a loop is running already, as in a notebook."""
     try:

@@ -7,16 +7,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from autogen_agentchat.agents import AssistantAgent
-from autogen_agentchat.messages import BaseChatMessage, StopMessage
+from autogen_agentchat.base import Response, TaskResult
+from autogen_agentchat.messages import BaseChatMessage, HandoffMessage, StopMessage, StructuredMessage
 from autogen_core import CancellationToken
 from autogen_core.models import ModelFamily, ModelInfo
 from autogen_core.tools import BaseTool, ParametersSchema, ToolSchema
 from autogen_ext.models.openai import OpenAIChatCompletionClient
 from pydantic import BaseModel, RootModel
 
+from tracegym.adapters.autogen.guarding import GuardedClient, guarded_tools
 from tracegym.adapters.transport import Transport, one_at_a_time
 from tracegym.core.episode import Sink
-from tracegym.core.protocols import Model, Tool
+from tracegym.core.guard import Guard
+from tracegym.core.protocols import Model, Paused, Tool
 
 #: All is let through, for the backend to honour or refuse. Without `vision`, images vanish in silence.
 _ABILITIES = ModelInfo(
@@ -34,12 +37,13 @@ _SECONDS_TO_STOP = 2
 class _Tool(BaseTool[BaseModel, Any]):
     def __init__(self, source: Tool) -> None:
         super().__init__(RootModel[Any], str, source.name, source.description)
+        parameters = cast(ParametersSchema, source.parameters)
         self._source = source
+        self._schema = ToolSchema(name=self.name, description=self.description, parameters=parameters)
 
     @property
     def schema(self) -> ToolSchema:
-        parameters = cast(ParametersSchema, self._source.parameters)
-        return ToolSchema(name=self.name, description=self.description, parameters=parameters)
+        return self._schema
 
     async def run(self, args: BaseModel, cancellation_token: CancellationToken) -> str:
         return await self.run_json(args.model_dump(), cancellation_token)
@@ -63,9 +67,23 @@ class AutoGenAdapter:
         return record(agent, sink)
 
     def model(self, model: Model) -> OpenAIChatCompletionClient:
-        transport = Transport(model)
-        options: dict[str, Any] = transport.options | {"http_client": transport.async_client()}
-        return OpenAIChatCompletionClient(model=transport.name, model_info=_ABILITIES.copy(), **options)
+        return OpenAIChatCompletionClient(**_options(model))
+
+    def guarded_model(self, model: Model, guard: Guard) -> OpenAIChatCompletionClient:
+        guarded = GuardedClient(**_options(model))
+        guarded.guard = guard
+        return guarded
+
+    def guarded_tools(
+        self, given: list[Any], own: Sequence[Any], agents: Sequence[Any], guard: Guard
+    ) -> list[Any]:
+        return guarded_tools(given, own, agents, guard)
+
+    def answer(self, result: Any) -> str | None:
+        if isinstance(result, Response | BaseChatMessage):
+            result = [result.chat_message if isinstance(result, Response) else result]
+        messages = result.messages if isinstance(result, TaskResult) else result
+        return _answer(messages) if isinstance(messages, list) else None
 
     def tools(self, tools: Sequence[Tool]) -> list[Any]:
         return [_Tool(tool) for tool in one_at_a_time(tools)]
@@ -90,10 +108,24 @@ class AutoGenAdapter:
         except asyncio.CancelledError:
             await _stop(work, token)
             raise
-        said = [message for message in result.messages[1:] if isinstance(message, BaseChatMessage)]
-        # A GraphFlow signs off with a StopMessage of its own.
-        answers = [message for message in said if not isinstance(message, StopMessage)] or said
-        return answers[-1].to_text() if answers else ""
+        return _answer(result.messages[1:])
+
+
+def _options(model: Model) -> dict[str, Any]:
+    transport = Transport(model)
+    own = {"model": transport.name, "model_info": _ABILITIES.copy(), "http_client": transport.async_client()}
+    return transport.options | own
+
+
+def _answer(messages: Sequence[Any]) -> str:
+    said = [message for message in messages if isinstance(message, BaseChatMessage)]
+    # A GraphFlow signs off with a StopMessage of its own.
+    answers = [message for message in said if not isinstance(message, StopMessage)] or said
+    if answers and isinstance(answers[-1], HandoffMessage) and answers[-1].target == "user":
+        raise Paused("The agent handed off to the user.")
+    if answers and isinstance(answers[-1], StructuredMessage):
+        return str(answers[-1].content.model_dump_json())
+    return answers[-1].to_text() if answers else ""
 
 
 async def _stop(work: asyncio.Future[Any], token: CancellationToken) -> None:

@@ -1,5 +1,6 @@
 """LangChain agents and LangGraph graphs."""
 
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,13 +9,16 @@ from langchain.agents.middleware import AgentMiddleware, ModelRequest
 from langchain_core.messages import BaseMessage, HumanMessage, convert_to_messages
 from langchain_core.tools import BaseTool
 from langchain_openai import ChatOpenAI
+from langgraph.types import GraphOutput
 from pydantic import SkipValidation
 from pydantic_core import to_json
 
+from tracegym.adapters.langchain.guarding import GuardedChatOpenAI, as_tool, wrapped
 from tracegym.adapters.transport import Transport, one_at_a_time
 from tracegym.core.episode import Sink
 from tracegym.core.errors import InputError
-from tracegym.core.protocols import Model, Tool
+from tracegym.core.guard import Guard
+from tracegym.core.protocols import Model, Paused, Tool
 from tracegym.core.threads import wait
 
 
@@ -48,17 +52,23 @@ class LangChainAdapter:
         return record(agent, sink)
 
     def model(self, model: Model) -> ChatOpenAI:
-        transport = Transport(model)
-        return ChatOpenAI(
-            model=transport.name,
-            http_client=transport.client(),
-            http_async_client=transport.async_client(),
-            openai_proxy=None,
-            http_socket_options=(),  # or it warns about proxy variables, which play no part here
-            stream_usage=True,
-            use_responses_api=False,
-            **transport.options,
-        )
+        return ChatOpenAI(**_options(model))
+
+    def guarded_model(self, model: Model, guard: Guard) -> ChatOpenAI:
+        # An app's cache would answer every rollout of a group alike.
+        return GuardedChatOpenAI(guard=guard, cache=False, **_options(model))
+
+    def guarded_tools(
+        self, given: list[Any], own: Sequence[Any], agents: Sequence[Any], guard: Guard
+    ) -> list[Any]:
+        tools = [*(wrapped(as_tool(each), guard) for each in own), *map(as_tool, agents)]
+        return [*given, *map(guard.admit, tools)]
+
+    def answer(self, result: Any) -> str | None:
+        if isinstance(result, list) and isinstance(result[-1], BaseMessage):
+            result = result[-1]
+        known = isinstance(result, Mapping) and result.keys() & {"messages", "__interrupt__", "raw"}
+        return _text(result) if known or isinstance(result, BaseMessage | GraphOutput) else None
 
     def tools(self, tools: Sequence[Tool]) -> list[Any]:
         return [
@@ -79,13 +89,48 @@ class LangChainAdapter:
                 "The graph's state has no `messages` to put the task in. "
                 "Invoke the graph in your agent function, and return its answer."
             )
-        return _text(await agent.ainvoke({"messages": [HumanMessage(prompt)]}))
+        return await self._run_graph(agent, {"messages": [HumanMessage(prompt)]})
+
+    async def run_on_input(self, agent: Any, prompt: str, given: Mapping[str, Any]) -> str:
+        """A structured input, such as a recorded run's, is the graph's state if the graph has its fields."""
+        channels = getattr(agent, "channels", {})
+        if not given or not given.keys() <= channels.keys():
+            return await self.run(agent, prompt)
+        told = {"messages": [HumanMessage(prompt)]} if "messages" in channels else {}
+        return await self._run_graph(agent, {**told, **given})
+
+    async def _run_graph(self, agent: Any, state: Mapping[str, Any]) -> str:
+        config = {"configurable": {"thread_id": uuid.uuid4().hex}} if agent.checkpointer else None
+        result = await agent.ainvoke(state, config)
+        stops = agent.interrupt_before_nodes or agent.interrupt_after_nodes
+        if stops and config and (await agent.aget_state(config)).next:
+            raise Paused("The graph stopped at an interrupt.")
+        return _text(result)
+
+
+def _options(model: Model) -> dict[str, Any]:
+    transport = Transport(model)
+    return transport.options | {
+        "model": transport.name,
+        "http_client": transport.client(),
+        "http_async_client": transport.async_client(),
+        "openai_proxy": None,
+        "http_socket_options": (),  # or it warns about proxy variables, which play no part here
+        "stream_usage": True,
+        "use_responses_api": False,
+    }
 
 
 def _text(result: object) -> str:
+    if isinstance(result, GraphOutput):
+        result = {"__interrupt__": True} if result.interrupts else result.value
     if isinstance(result, Mapping):
+        if result.get("__interrupt__"):
+            raise Paused("The graph stopped at an interrupt.")
         if result.get("structured_response") is not None:
             result = result["structured_response"]
+        elif result.keys() >= {"raw", "parsed"}:
+            result = result["parsed"]
         elif result.get("messages"):
             result = convert_to_messages(result["messages"][-1:])[0]
     if isinstance(result, BaseMessage):

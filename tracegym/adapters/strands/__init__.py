@@ -11,16 +11,18 @@ from openai import AsyncOpenAI
 from strands import Agent
 from strands.agent import AgentResult
 from strands.models.openai import OpenAIModel
-from strands.multiagent.base import Status
+from strands.multiagent.base import MultiAgentResult, Status
 from strands.tools import PythonAgentTool
 from strands.tools.executors import SequentialToolExecutor
 from strands.types.exceptions import EventLoopException, MaxTokensReachedException
 from strands.types.tools import ToolResult, ToolSpec, ToolUse
 
+from tracegym.adapters.strands.guarding import GuardedModel, guarded_tools
 from tracegym.adapters.transport import Transport, one_at_a_time
 from tracegym.core.episode import Sink
 from tracegym.core.errors import LimitError
-from tracegym.core.protocols import Model, Tool
+from tracegym.core.guard import Guard
+from tracegym.core.protocols import Model, Paused, Tool
 
 _QUIET = logging.NullHandler()
 
@@ -59,10 +61,20 @@ class StrandsAdapter:
         return record(agent, sink)
 
     def model(self, model: Model) -> OpenAIModel:
-        transport = Transport(model)
-        # Not through `client_args`: Strands would close the HTTP client after one call.
-        client = AsyncOpenAI(http_client=transport.async_client(), **transport.options)
-        return OpenAIModel(client=client, model_id=transport.name)
+        return OpenAIModel(**_options(model))
+
+    def guarded_model(self, model: Model, guard: Guard) -> OpenAIModel:
+        guarded = GuardedModel(**_options(model))
+        guarded.guard = guard
+        return guarded
+
+    def guarded_tools(
+        self, given: list[Any], own: Sequence[Any], agents: Sequence[Any], guard: Guard
+    ) -> list[Any]:
+        return guarded_tools(given, own, agents, guard)
+
+    def answer(self, result: Any) -> str | None:
+        return _answer(result) if isinstance(result, AgentResult | MultiAgentResult) else None
 
     def tools(self, tools: Sequence[Tool]) -> list[Any]:
         return [_native(tool) for tool in one_at_a_time(tools)]
@@ -100,6 +112,13 @@ class StrandsAdapter:
             raise wrapper.original_exception from wrapper.original_exception.__cause__
 
 
+def _options(model: Model) -> dict[str, Any]:
+    transport = Transport(model)
+    # Not through `client_args`: Strands would close the HTTP client after one call.
+    client = AsyncOpenAI(http_client=transport.async_client(), **transport.options)
+    return {"client": client, "model_id": transport.name}
+
+
 def _repeat_lost_cancellation() -> None:
     """A Graph polls with `wait_for`, which on Python 3.11 loses a cancellation that comes with an event."""
     task = asyncio.current_task()
@@ -109,6 +128,8 @@ def _repeat_lost_cancellation() -> None:
 
 
 def _answer(result: Any) -> str:
+    if result.interrupts:
+        raise Paused("The agent stopped at an interrupt.")
     if isinstance(result, AgentResult):
         structured = result.structured_output
         return _text(result.message) if structured is None else structured.model_dump_json()

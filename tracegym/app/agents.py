@@ -1,0 +1,129 @@
+"""From the flags that `collect`, `eval` and GRPO share to a runner."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import Field, PlainValidator, field_serializer, field_validator
+
+from tracegym.core.agent_function import AgentFunction, name_of, open_agent
+from tracegym.core.benchmark import Benchmark
+from tracegym.core.errors import InputError
+from tracegym.core.protocols import Model
+from tracegym.core.runner import Runner
+from tracegym.core.session import Limits
+from tracegym.core.specs import ModelSpec, full_model_spec, open_adapter, open_benchmark, open_model
+from tracegym.core.task import Task
+from tracegym.core.verifiers import with_verifier
+
+BenchmarkSpec = str | Benchmark | type[Benchmark]
+
+
+class _Kept(str):
+    """`ROLE=SPEC`, which still holds the model if Python code gave an object."""
+
+    role: str
+    model: ModelSpec
+
+
+def _kept_roles(given: Any) -> list[_Kept]:
+    if isinstance(given, Mapping):
+        pairs = list(given.items())
+    else:
+        pairs = [str(each).partition("=")[::2] for each in _several(given)]
+    kept: dict[str, _Kept] = {}
+    for role, model in pairs:
+        role, model = str(role).strip(), model.strip() if isinstance(model, str) else model
+        if not role or not model:
+            raise ValueError("write ROLE=SPEC, as in reviewer=litellm:openai/gpt-4o")
+        if role in kept:
+            raise ValueError(f"the role {role} is named twice")
+        entry = kept[role] = _Kept(f"{role}={model.name if hasattr(model, 'complete') else model}")
+        entry.role, entry.model = role, model
+    return list(kept.values())
+
+
+def _several(given: Any) -> Any:
+    return [] if given is None else [given] if isinstance(given, str | int) else given
+
+
+class AgentSettings(Limits):
+    """How episodes are run, under `collect`, `evaluate` and GRPO alike."""
+
+    agent: str | Callable[..., Any] = Field(
+        default="plain", description="plain, langchain, autogen, strands, a plugin, or your module:function."
+    )
+    keep: Annotated[list[str], PlainValidator(_kept_roles)] = Field(
+        default=[],
+        description="ROLE=SPEC: this role of your function stays on another model. May be repeated.",
+    )
+    live_tools: list[str] = Field(
+        default=[], description="Your own tools that may really run, with commas between. May be repeated."
+    )
+    verifier: str | Callable[..., Any] | None = Field(
+        default=None, description="module:function of (task, answer, label). Replaces the benchmark's."
+    )
+    sandbox: str | None = Field(default=None, description="Replaces the benchmark's own sandbox.")
+    difficulty: list[int] = Field(default=[], description="Only tasks of this tier. May be repeated.")
+    concurrency: int = Field(default=64, ge=1, le=4096, description="Episodes at once.")
+
+    @field_validator("difficulty", "live_tools", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        return _several(given)
+
+    @field_validator("live_tools")
+    @classmethod
+    def _split(cls, given: list[str]) -> list[str]:
+        return list(dict.fromkeys(name for each in given for name in each.replace(",", " ").split()))
+
+    @field_serializer("agent", "verifier")
+    def _named(self, given: Any) -> str | None:
+        return given if given is None or isinstance(given, str) else name_of(given)
+
+    @field_serializer("keep")
+    def _as_text(self, given: list[str]) -> list[str]:
+        return [str(each) for each in given]
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(**self.model_dump(include=set(Limits.model_fields)))
+
+
+class Setup:
+    """Checks all that it can at once. Models are opened only by `runner`."""
+
+    def __init__(self, benchmark: BenchmarkSpec, settings: AgentSettings, *, training: bool = False) -> None:
+        self.benchmark = open_benchmark(benchmark, settings.sandbox)
+        self.name = benchmark if isinstance(benchmark, str) else type(self.benchmark).__name__
+        if settings.verifier is not None:
+            self.benchmark = with_verifier(self.benchmark, settings.verifier)
+        self.agent, self._settings = open_agent(settings.agent), settings
+        self._kept = {each.role: each.model for each in settings.keep if isinstance(each, _Kept)}
+        if isinstance(self.agent, AgentFunction):
+            self.agent = replace(self.agent, live_tools=settings.live_tools, training=training)
+        elif self._kept or settings.live_tools:
+            flag, what = ("--keep", "roles") if self._kept else ("--live-tools", "tools of yours")
+            raise InputError(f"{flag} needs --agent module:function. A stock agent has no {what}.")
+        for model in self._kept.values():
+            if isinstance(model, str):
+                full_model_spec(model)
+
+    def check(self, task: Task, model: object = None) -> None:
+        """Refuse recorded tasks that a stock agent cannot play, before a model is loaded."""
+        if not isinstance(self.agent, AgentFunction) and not getattr(model, "answers_alone", False):
+            self.benchmark.recorded_tools(task)
+
+    def runner(self, model: Model, **fields: Any) -> Runner:
+        """`fields` are the Runner's others."""
+        agent = open_adapter("plain") if getattr(model, "answers_alone", False) else self.agent
+        if isinstance(agent, AgentFunction):
+            specs = {spec for spec in self._kept.values() if isinstance(spec, str)}
+            shared = {spec: open_model(spec, self.benchmark) for spec in specs}
+            kept = {
+                role: shared[spec] if isinstance(spec, str) else open_model(spec, self.benchmark)
+                for role, spec in self._kept.items()
+            }
+            agent = replace(agent, kept=kept)
+        limits, concurrency = self._settings.limits, self._settings.concurrency
+        return Runner(self.benchmark, model, agent, limits=limits, concurrency=concurrency, **fields)

@@ -1,0 +1,158 @@
+"""Keeps a model's calls to the user's tools from reaching the framework.
+
+Two tools can look alike on the wire. So an adapter's guarded model, which sees the tool objects, puts
+`MARK` before the description of each that may be called, and the mark is taken off again here.
+"""
+
+import uuid
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tracegym.core.errors import InputError
+from tracegym.core.message import Message, ToolCall, ToolSchema
+from tracegym.core.own_tools import OwnTool
+from tracegym.core.protocols import Adapter, GuardedAdapter, Model, Tool
+from tracegym.core.replay import Replay
+from tracegym.core.session import Session
+from tracegym.core.step import Request, Step
+from tracegym.core.threads import Worker
+from tracegym.core.tools import FunctionTool
+from tracegym.core.usage import Usage
+from tracegym.core.withheld import Withheld
+
+T = TypeVar("T")
+MARK = f"[tracegym {uuid.uuid4().hex}]"
+_NO_DESCRIPTION = f"{MARK}{MARK}"
+
+
+def marked(function: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of a tool's name, description and schema that the guard lets the model call."""
+    description = function.get("description")
+    return {**function, "description": _NO_DESCRIPTION if description is None else MARK + description}
+
+
+class Guard:
+    """Knows the models and tools that one episode has handed out."""
+
+    def __init__(self, session: Session, live: Collection[str], recorded: Replay, usage: Usage) -> None:
+        self.session, self.live, self.usage = session, live, usage
+        self.withheld = Withheld()
+        self._recorded = recorded
+        self._own: set[str] = set()
+        self._admitted: dict[int, object] = {}
+
+    def admit(self, thing: T) -> T:
+        self._admitted[id(thing)] = thing
+        return thing
+
+    def admitted(self, thing: object) -> bool:
+        return id(thing) in self._admitted
+
+    def own(self, name: str, parameters: Mapping[str, Any]) -> OwnTool:
+        self.usage.tools.add(name)
+        self._own.add(name)
+        return OwnTool(name, parameters, name in self.live, self.session, self._recorded)
+
+    def refuse_original(self, name: str) -> None:
+        """For an adapter that sees an unwrapped tool start. Raises if it is about to serve the model's call."""
+        if name in self._own and name not in self.live and self.session.calls.waits_for(name):
+            remedy = "Give the tools that ctx.tools returned to the ToolNode, too."
+            raise self.session.stop(InputError(f"The agent was about to run the unwrapped {name}. {remedy}"))
+
+    def native_model(self, adapter: Adapter, role: str, kept: Model | None) -> Any:
+        if isinstance(adapter, GuardedAdapter):
+            return self.admit(adapter.guarded_model(_Role(self, role, kept), self))
+        return self.admit(adapter.model(_Role(self, role, kept, by_description=True)))
+
+    def native_tools(
+        self, adapter: Adapter, benchmark: Sequence[Tool], own: Sequence[Any], agents: Sequence[Any]
+    ) -> list[Any]:
+        if isinstance(adapter, GuardedAdapter):
+            given = [self.admit(tool) for tool in adapter.tools(benchmark)]
+            return self.admit(adapter.guarded_tools(given, own, agents, self))
+        tools = [*benchmark, *map(self._function, own), *(self._function(each, True) for each in agents)]
+        return adapter.tools([self.admit(tool) for tool in tools])
+
+    def describes_admitted(self, function: Mapping[str, Any]) -> bool:
+        """All that can be told for an adapter with no guarded model."""
+        return any(
+            isinstance(tool, Tool)
+            and (tool.name, tool.description) == (function["name"], function.get("description") or "")
+            for tool in list(self._admitted.values())
+        )
+
+    def _function(self, function: Any, runs: bool = False) -> Tool:
+        if not callable(function):
+            raise InputError(f"This framework's own tools must be plain functions, not {function!r}.")
+        tool = FunctionTool(function, worker := Worker())
+        self.session.stopped.add_done_callback(lambda _: worker.close())
+        own = self.own(tool.name, tool.parameters)
+        return self.session.bind(tool) if runs or own.live else own.as_tool(tool.description)
+
+
+@dataclass
+class _Role:
+    """The model of one role. It asks again, with the errors, until a reply has something to deliver."""
+
+    guard: Guard
+    role: str
+    kept: Model | None
+    by_description: bool = False
+
+    @property
+    def name(self) -> str:
+        return (self.kept or self.guard.session).name
+
+    async def complete(self, request: Request) -> Step:
+        guard, session = self.guard, self.guard.session
+        tools = [_unmarked(tool) for tool in request.tools]
+        offered = {tool["function"]["name"] for tool in tools}
+        strangers = {
+            tool["function"]["name"]
+            for tool, sent in zip(tools, request.tools, strict=True)
+            if tool is sent and not (self.by_description and guard.describes_admitted(tool["function"]))
+        }
+        allowed = (offered - strangers) | set(guard.live)
+        guard.usage.tools.update(offered)
+        # Nothing of ours runs a live tool that was not wrapped, so its result is read from the history.
+        for call_asked, content in session.calls.answered_in(request.messages, strangers & set(guard.live)):
+            session.answer(call_asked, content=content)
+        history, earlier = guard.withheld.restore(request.messages), list[Message]()
+        while True:
+            asked = request.model_copy(update={"messages": [*history, *earlier], "tools": tools})
+            step = await session.complete(asked.model_copy(update={"agent": self.role}), self.kept)
+            written = step.output
+            errors = {
+                at: self._block(call, offered)
+                for at, call in enumerate(written.tool_calls)
+                if call.name not in allowed
+            }
+            calls = [call for at, call in enumerate(written.tool_calls) if at not in errors]
+            if calls or not errors:
+                delivered = written.model_copy(update={"tool_calls": calls})
+                guard.withheld.note(request.messages, delivered, earlier, written, errors)
+                return step.model_copy(update={"output": delivered})
+            earlier += [written.model_copy(update={"reasoning": None}), *errors.values()]
+
+    def _block(self, call: ToolCall, offered: Collection[str]) -> Message:
+        content = f"Error: there is no tool named {call.name}."
+        if call.name in offered:
+            content = f"Error: {call.name} is not available."
+            self.guard.usage.blocked(call.name)
+        self.guard.session.answer(
+            self.guard.session.calls.take(call), content=content, is_error=True, source="blocked"
+        )
+        return Message(role="tool", content=content, tool_call_id=call.id)
+
+
+def _unmarked(tool: ToolSchema) -> ToolSchema:
+    """The same object, if it has no mark."""
+    function = dict(tool["function"])
+    description = function.get("description") or ""
+    if not description.startswith(MARK):
+        return tool
+    function["description"] = description.removeprefix(MARK)
+    if description == _NO_DESCRIPTION:
+        del function["description"]
+    return {**tool, "function": function}

@@ -80,7 +80,7 @@ GRPO = "train grpo --benchmark minictf --out out --model"
         ("eval --benchmark minictf --model hf:", "model is empty"),
         ("eval --benchmark minictf --model ''", "model is empty"),
         (f"{EVAL} --agent langchian", "Did you mean langchain?"),
-        (f"{EVAL} --agent bench.py:run", "is not an adapter"),
+        (f"{EVAL} --agent bench.py:run", "`def run(ctx)`"),
         (f"{EVAL} --sandbox jail", "no sandbox named 'jail'"),
         (f"{EVAL} --split dev", "Choose from train, validation, test"),
         (f"{EVAL} --difficulty 9", "Choose from 1, 2, 3"),

@@ -77,7 +77,7 @@ def test_a_step_past_the_limit_is_dropped_and_counted_and_nothing_left_is_an_err
     long = two_turns(between=[user("very " * 500)])
     stage = sft.train(policy, [long], SFTSettings(max_length=300, epochs=1))
     assert (stage.data["steps"], list(stage.data["dropped"].values())) == (1, [1])
-    assert "Dropped 1 steps longer than 300 tokens" in capsys.readouterr().err
+    assert "dropped: steps longer than 300 tokens" in capsys.readouterr().err
     with pytest.raises(InputError, match=r"Nothing is left.*2 steps longer than 5 tokens"):
         sft.train(policy, [long], SFTSettings(max_length=5))
 

@@ -1,18 +1,19 @@
-"""`train_sft`: from stored runs to a checkpoint folder."""
+"""`train_sft` and `data_report`: from stored runs to a checkpoint folder."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import chain
 from typing import Any
 
+from tracegym.app.choosing import Choice
 from tracegym.app.training import Location, TrainingRun
 from tracegym.core.checkpoint import Checkpoint
+from tracegym.core.data_report import DataReport
 from tracegym.core.errors import InputError
 from tracegym.core.progress import note
 from tracegym.core.registry import registry
+from tracegym.core.specs import full_model_spec
 from tracegym.core.training import SFTSettings
-from tracegym.core.trajectory import Trajectory
-from tracegym.recorders.reading import open_traces
+from tracegym.recorders.reading import Traces, open_traces
+
+_NOT_HELD_OUT = "The store's validation and test tasks were trained on, so they cannot measure this model."
 
 
 def train_sft(model: Location, *, store: Location, out: Location, **options: Any) -> Checkpoint:
@@ -20,38 +21,34 @@ def train_sft(model: Location, *, store: Location, out: Location, **options: Any
     settings = SFTSettings(**options)
     run = TrainingRun(model, out)
     with open_traces(store) as traces:
-        left_out = Counter[str]()
-        chosen = _worth_imitating(traces.trajectories(), settings.min_score, left_out)
-        if (first := next(chosen, None)) is None:
-            found = f"Left out: {_counts(left_out)}" if left_out else "It is empty"
-            raise InputError(
-                f"{store} has nothing to train on. {found}. "
-                "Add runs with `tracegym collect` or `tracegym.record`."
-            )
+        choice = _choose(traces, store, settings)
         train = registry().load("trainer", "sft")
         policy = run.load(settings)
-        stage = train(policy, chain([first], chosen), settings)
-    if left_out:
-        note(f"Trajectories left out: {_counts(left_out)}.")
-    return run.save(policy, stage.model_copy(update={"data": stage.data | {"left_out": dict(left_out)}}))
+        stage = train(policy, traces.trajectories(), settings, choice.why_not)
+    if not settings.hold_out:
+        note(_NOT_HELD_OUT)
+        stage = stage.model_copy(update={"data": stage.data | {"warning": _NOT_HELD_OUT}})
+    return run.save(policy, stage)
 
 
-def _worth_imitating(
-    trajectories: Iterable[Trajectory], min_score: float, left_out: Counter[str]
-) -> Iterator[Trajectory]:
-    """Finished runs that were not scored as failures. Held-out tasks never reach training."""
-    for each in trajectories:
-        if each.task and each.task.split in ("validation", "test"):
-            left_out[f"from the {each.task.split} split"] += 1
-        elif each.status != "done":
-            left_out[f"with the status {each.status}"] += 1
-        elif each.score and each.score.outcome < min_score:
-            left_out[f"scored below {min_score:g} (see --min-score)"] += 1
-        elif not each.steps:
-            left_out["with no model call"] += 1
-        else:
-            yield each
+def data_report(model: Location, *, store: Location, **options: Any) -> DataReport:
+    """What `train_sft` would learn from with these options, and how long it would take. Writes nothing."""
+    settings = SFTSettings(**options)
+    backend, _, name = full_model_spec(model).partition(":")
+    if backend != "hf":
+        raise InputError(f"{model} has no weights to train here. Give a Hugging Face id or folder.")
+    with open_traces(store) as traces:
+        choice = _choose(traces, store, settings)
+        registry().load("trainer", "sft")  # names the extra to install, if torch is missing
+        from tracegym.trainers.policy import Policy
+        from tracegym.trainers.survey import survey
+
+        return survey(Policy.load(name, settings), traces.trajectories(), settings, choice.why_not)[1]
 
 
-def _counts(reasons: Counter[str]) -> str:
-    return ", ".join(f"{count} {reason}" for reason, count in reasons.items())
+def _choose(traces: Traces, store: Location, settings: SFTSettings) -> Choice:
+    """An empty choice is refused here, before a model is loaded."""
+    choice = Choice(traces.trajectories(), settings)
+    if fault := choice.fault(traces.trajectories()):
+        raise InputError(f"{store} {fault}")
+    return choice

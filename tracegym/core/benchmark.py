@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tracegym.core.message import ToolCall
+from tracegym.core.message import ToolCall, ToolSchema
 from tracegym.core.task import Task
 from tracegym.core.trajectory import ToolResult
 
@@ -29,6 +29,8 @@ class Benchmark(ABC):
     system_prompt: str = "Use the tools to do the task, then reply with the answer."
     #: The name of the sandbox plugin that `open` uses, if any. `--sandbox` replaces it.
     sandbox: str | None = None
+    #: Whether each split ends. `collect` and `eval` then run all of it, unless `--tasks` is given.
+    finite: bool = False
 
     @abstractmethod
     def tasks(self, split: str, seed: int) -> Iterable[Task]:
@@ -41,6 +43,18 @@ class Benchmark(ABC):
     @abstractmethod
     def verify(self, task: Task, environment: Environment, answer: str) -> bool | float:
         """Whether the answer solves the task, or a number from 0 to 1."""
+
+    def label(self, task: Task) -> str | None:
+        """The right answer, for the confusion table and `--verifier`. The model never sees it. Optional."""
+        return None
+
+    def system_prompt_for(self, task: Task) -> str:
+        """The system prompt, where it differs between tasks. Optional."""
+        return self.system_prompt
+
+    def recorded_tools(self, task: Task) -> Sequence[ToolSchema]:
+        """Tools that a stock agent is offered, and that answer from `recorded_results`. Optional."""
+        return ()
 
     def recorded_results(self, task: Task) -> Sequence[ToolResult]:
         """What the user's own tools gave for this task, in order. They answer from these. Optional."""

@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Self
 
+from tracegym.core.confusion import Commonest, confusion_of
 from tracegym.core.noun import Noun
+from tracegym.core.splits import content_hash
 from tracegym.core.statistics import wilson
 from tracegym.core.trajectory import Status, Trajectory
 
@@ -21,6 +23,9 @@ class TaskResult(Noun):
     solved: bool
     turns: int
     error: str | None
+    #: A hash of the prompt and input, by which `compare` knows that two runs had the same task.
+    content: str | None = None
+    label: str | None = None
 
 
 class Evaluation(Noun):
@@ -34,6 +39,15 @@ class Evaluation(Noun):
     #: Answers on which the verifier raised. They count as unsolved.
     verifier_errors: int
     statuses: dict[str, int]
+    #: Calls to the user's own tools that had no recorded result, and calls that were stopped.
+    unrecorded_calls: int = 0
+    blocked_calls: int = 0
+    unrecorded_by_tool: dict[str, int] = {}
+    blocked_by_tool: dict[str, int] = {}
+    #: Where every task has choices and a label: see `Confusion`.
+    confusion: dict[str, dict[str, int]] | None = None
+    recall: dict[str, float] | None = None
+    commonest: Commonest | None = None
     #: The options that repeat the run.
     settings: dict[str, Any] = {}
     results: list[TaskResult]
@@ -55,6 +69,8 @@ class Evaluation(Noun):
                 solved=each.solved,
                 turns=len(each.steps),
                 error=each.error,
+                content=content_hash(each.task),
+                label=each.score.answer if each.score else None,
             )
             for each in trajectories
             if each.task is not None
@@ -62,6 +78,7 @@ class Evaluation(Noun):
         tasks = sum(result.outcome is not None for result in results)
         solved = sum(result.solved for result in results)
         statuses = Counter[str](result.status for result in results)
+        unrecorded, blocked = (_calls(trajectories, source) for source in ("unrecorded", "blocked"))
         return cls(
             tasks=tasks,
             solved=solved,
@@ -70,6 +87,15 @@ class Evaluation(Noun):
             infra_errors=statuses["infra_error"],
             verifier_errors=sum(each.status == "done" and bool(each.error) for each in results),
             statuses=dict(statuses),
+            unrecorded_calls=unrecorded.total(),
+            blocked_calls=blocked.total(),
+            unrecorded_by_tool=dict(unrecorded.most_common()),
+            blocked_by_tool=dict(blocked.most_common()),
             settings=settings,
             results=results,
+            **dict(confusion_of(trajectories) or ()),
         )
+
+
+def _calls(trajectories: Sequence[Trajectory], source: str) -> Counter[str]:
+    return Counter(call.name for each in trajectories for call in each.tool_results if call.source == source)

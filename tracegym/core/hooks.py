@@ -8,6 +8,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from tracegym.core.step import Step
+    from tracegym.core.stored import Traces
     from tracegym.core.trajectory import ToolResult, Trajectory
 
 hookimpl = pluggy.HookimplMarker("tracegym")
@@ -67,6 +68,10 @@ class Hooks:
     @_hookspec(firstresult=True)
     def tracegym_framework_of(self, agent: object) -> str | None:
         """The name of the adapter for `agent`, found without importing any framework."""
+
+    @_hookspec(firstresult=True)
+    def tracegym_open_traces(self, path: str) -> "Traces | None":
+        """A reader for the trace file at `path`. It creates nothing."""
 
     @_hookspec
     def tracegym_episode_start(self, trajectory: "Trajectory") -> None:

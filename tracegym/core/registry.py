@@ -7,13 +7,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
 from tracegym.core.errors import InputError, describe, warn
 from tracegym.core.hooks import Hooks, Lazy
 from tracegym.core.references import is_reference, load_reference
+
+if TYPE_CHECKING:
+    from tracegym.core.stored import Traces
 
 KINDS = {
     "adapter": "tracegym_adapters",
@@ -146,6 +149,12 @@ class Registry:
     def framework_of(self, agent: object) -> str | None:
         name: str | None = self._manager.hook.tracegym_framework_of(agent=agent)
         return name
+
+    def open_traces(self, path: str) -> "Traces":
+        traces: Traces | None = self._manager.hook.tracegym_open_traces(path=path)
+        if traces is None:
+            raise InputError(f"No plugin can read {path}. Install tracegym again.")
+        return traces
 
     def emit(self, event: str, **arguments: Any) -> None:
         """Tell each listener of an event. One that raises is reported, and stops nothing."""

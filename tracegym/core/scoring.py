@@ -5,7 +5,9 @@ import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
+from tracegym.core.answers import MOST_CHOICES
 from tracegym.core.benchmark import Benchmark, Environment
 from tracegym.core.errors import InfraError, InputError, describe, warn
 from tracegym.core.protocols import Reward
@@ -39,7 +41,14 @@ class Scorer:
             raise InputError(f"`verify` returned {verdict!r} for task {task.id}. Return a bool, or 0 to 1.")
         return float(verdict), None
 
-    async def score(self, trajectory: Trajectory, outcome: float, rewards: Mapping[str, Reward]) -> Score:
+    async def score(
+        self,
+        trajectory: Trajectory,
+        outcome: float,
+        rewards: Mapping[str, Reward],
+        benchmark: Benchmark | None = None,
+    ) -> Score:
+        """With the benchmark, the score also holds the task's label."""
         verified = trajectory.model_copy(update={"score": Score(outcome=outcome)})
         components, absent = {}, {}
         for name, reward in rewards.items():
@@ -52,4 +61,23 @@ class Scorer:
             except Exception as error:  # noqa: BLE001 - the plugin's code
                 absent[name] = describe(error)
                 warn(f"The reward {name} could not be computed: {describe(error)}")
-        return Score(outcome=outcome, components=components, absent=absent)
+        label = None
+        if benchmark is not None and trajectory.task is not None:
+            try:
+                async with asyncio.timeout(self.timeout):
+                    # Rewards mean training, where nobody reads a confusion table.
+                    label = await self._label(benchmark, trajectory.task, search=not rewards)
+            except Exception as error:  # noqa: BLE001 - the benchmark's code
+                warn(f"A task's label could not be found: {describe(error)}")
+        return Score(outcome=outcome, answer=label, components=components, absent=absent)
+
+    async def _label(self, benchmark: Benchmark, task: Task, search: bool) -> str | None:
+        """What the benchmark says it is, or else the only choice that the verifier accepts."""
+        if type(benchmark).label is not Benchmark.label:
+            label = await self.worker.call(benchmark.label, task)
+            return None if label is None else str(label)
+        if not search or not task.choices or len(task.choices) > MOST_CHOICES:
+            return None
+        verify = partial(self.worker.call, benchmark.verify, task, self.environment)
+        accepted = [choice for choice in task.choices if await verify(choice) >= 1]
+        return accepted[0] if len(accepted) == 1 else None

@@ -16,6 +16,8 @@ class Task(Noun):
     difficulty: int | None = None
     family: str | None = None
     split: str | None = None
+    #: For a task of `store:`, the trajectory that it was taken from. It marks a new run as no recording.
+    recorded_in: str | None = None
 
     @property
     def text(self) -> str:

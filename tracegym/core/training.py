@@ -1,8 +1,12 @@
 """The settings of the built-in trainers. They live here so that reading them needs no torch."""
 
-from typing import Literal
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, date, datetime
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from tracegym.core.noun import Settings
 
@@ -23,6 +27,52 @@ class SFTSettings(TrainSettings):
     batch_size: int = Field(default=4, ge=1, description="Trajectories in an update.")
     max_length: int = Field(default=8192, ge=2, description="A step with more tokens is dropped and counted.")
     min_score: float = Field(default=1.0, description="A scored trajectory below this is left out.")
+    scored_only: bool = Field(default=False, description="Leave out trajectories that have no score.")
+    agent: list[str] = Field(default=[], description="Only the steps of this agent or role. May be repeated.")
+    tag: list[str] = Field(
+        default=[], description="Only runs with this tag, as NAME=VALUE. Repeat it: all names, any of a name."
+    )
+    since: str | None = Field(default=None, description="Only runs begun from this ISO date or time, in UTC.")
+    until: str | None = Field(
+        default=None, description="Only runs begun before this ISO time, or by the end of this date, in UTC."
+    )
+    hold_out: bool = Field(
+        default=True, description="Leave out the validation and test tasks of store:. Off for a final model."
+    )
+
+    @field_validator("agent", "tag", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        if isinstance(given, Mapping):
+            return [f"{name}={value}" for name, value in given.items()]
+        return [] if given is None else [given] if isinstance(given, str) else given
+
+    @field_validator("tag")
+    @classmethod
+    def _names_and_values(cls, given: list[str]) -> list[str]:
+        if not all("=" in each for each in given):
+            raise ValueError("write each as NAME=VALUE")
+        return given
+
+    @field_validator("since", "until", mode="before")
+    @classmethod
+    def _iso(cls, given: Any) -> Any:
+        text = given.isoformat() if isinstance(given, date) else given
+        if isinstance(text, str):
+            _moment(text := text.strip())
+        return text
+
+    @property
+    def tags(self) -> dict[str, list[str]]:
+        """For each name, the values of which a run must have one."""
+        pairs = [each.partition("=") for each in self.tag]
+        return {name: [value for other, _, value in pairs if other == name] for name, _, _ in pairs}
+
+    @property
+    def period(self) -> tuple[float, float]:
+        """In seconds since the epoch. The end is not part of it."""
+        start = _moment(self.since) if self.since else -math.inf
+        return start, _moment(self.until, whole_day=True) if self.until else math.inf
 
     @property
     def peak_rate(self) -> float:
@@ -53,3 +103,16 @@ class GRPOSettings(TrainSettings):
     @property
     def peak_rate(self) -> float:
         return self.learning_rate or (6e-5 if self.lora_rank else 2e-6)
+
+
+def _moment(text: str, whole_day: bool = False) -> float:
+    """A time with no offset is in UTC. With `whole_day`, a date alone means the midnight that ends it."""
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise ValueError("write an ISO date or time, as 2025-03-31 or 2025-03-31T09:00+02:00") from None
+    seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    with suppress(ValueError):
+        date.fromisoformat(text)
+        return seconds + whole_day * 24 * 3600
+    return seconds

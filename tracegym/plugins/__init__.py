@@ -6,7 +6,8 @@ from tracegym.core.hooks import Lazy, Offers, hookimpl
 @hookimpl
 def tracegym_benchmarks() -> Offers:
     return {
-        "minictf": Lazy("tracegym.plugins.benchmarks.minictf:MiniCTF", "Generated capture-the-flag puzzles.")
+        "minictf": Lazy("tracegym.plugins.benchmarks.minictf:MiniCTF", "Generated capture-the-flag puzzles."),
+        "store": Lazy("tracegym.plugins.benchmarks.store:StoreBenchmark", "A store's labelled tasks."),
     }
 
 
@@ -16,6 +17,7 @@ def tracegym_models() -> Offers:
         "hf": Lazy("tracegym.plugins.models.hf.model:load", "A Hugging Face model, in process.", "train"),
         "litellm": Lazy("tracegym.plugins.models.litellm:LiteLLMModel", "A hosted model.", "litellm"),
         "expert": Lazy("tracegym.plugins.models.expert:Expert", "The benchmark's scripted solver."),
+        "recorded": Lazy("tracegym.plugins.models.recorded:Recorded", "What a store's own runs answered."),
     }
 
 

@@ -2,52 +2,100 @@
 
 import hashlib
 from array import array
-from collections import Counter
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from tracegym.core.chat import ChatFormat
+from tracegym.core.data_report import Amount, spelt_out
 from tracegym.core.errors import InputError
 from tracegym.core.step import Step
 from tracegym.core.trajectory import Trajectory
 from tracegym.trainers.trees import Example
 
+#: Gives the reason to leave a trajectory out, or None to train on it.
+WhyNot = Callable[[Trajectory], str | None]
+
 
 @dataclass
 class Examples:
-    """The examples of each kept trajectory, and a count of what was left out for each reason."""
+    """The examples of each kept trajectory, and how much was left out for each reason."""
 
     groups: list[list[Example]] = field(default_factory=list)
-    dropped: Counter[str] = field(default_factory=Counter)
+    #: The trajectory of each group, and those with no group, without their steps and tool results.
+    kept: list[Trajectory] = field(default_factory=list)
+    unused: list[Trajectory] = field(default_factory=list)
+    #: Whole trajectories that were not selected, and steps of those that were.
+    left_out: dict[str, Amount] = field(default_factory=lambda: defaultdict(Amount))
+    dropped: dict[str, Amount] = field(default_factory=lambda: defaultdict(Amount))
+    #: Of every selected step, too long or not.
+    lengths: list[int] = field(default_factory=list)
 
     @property
     def sha256(self) -> str:
-        digest = hashlib.sha256()
-        for group in self.groups:
-            for example in group:
-                digest.update(f"{list(example.prompt)}{list(example.completion)}".encode())
-        return digest.hexdigest()
+        return sha256_of(example for group in self.groups for example in group)
 
 
-def tokenise(trajectories: Iterable[Trajectory], chat: ChatFormat, max_length: int) -> Examples:
+def sha256_of(examples: Iterable[Example]) -> str:
+    digest = hashlib.sha256()
+    for example in examples:
+        digest.update(f"{list(example.prompt)}{list(example.completion)}".encode())
+    return digest.hexdigest()
+
+
+def amount_of(examples: Collection[Example], trajectories: int = 0) -> Amount:
+    replies = sum(len(example.completion) for example in examples)
+    tokens = replies + sum(len(example.prompt) for example in examples)
+    return Amount(trajectories=trajectories, steps=len(examples), tokens=tokens, reply_tokens=replies)
+
+
+def tokenise(
+    trajectories: Iterable[Trajectory],
+    chat: ChatFormat,
+    max_length: int,
+    agents: Collection[str] = (),
+    why_not: WhyNot | None = None,
+) -> Examples:
+    """With `agents`, only their steps are kept. What is left out is tokenised too, to be counted."""
     examples = Examples()
     for trajectory in trajectories:
-        kept = []
-        for step in trajectory.steps:
-            try:
-                example = _example(step, chat)
-            except InputError as error:
-                examples.dropped[f"steps that cannot be rendered ({error})"] += 1
+        rendered = [_rendered(step, chat) for step in trajectory.steps]
+        head = trajectory.model_copy(update={"steps": [], "tool_results": []})
+        if why_not and (reason := why_not(trajectory)):
+            examples.left_out[reason] += amount_of([example for example, _ in rendered], 1)
+            examples.unused.append(head)
+            continue
+        kept, last_fault = [], None
+        for step, (example, fault) in zip(trajectory.steps, rendered, strict=True):
+            if agents and step.agent not in agents:
+                examples.dropped["steps of other agents (see --agent)"] += amount_of([example])
                 continue
-            if step.finish_reason == "length" or not example.completion or not example.prompt:
-                examples.dropped["steps whose reply was cut off or empty"] += 1
-            elif len(example.prompt) + len(example.completion) > max_length:
-                examples.dropped[f"steps longer than {max_length} tokens (see --max-length)"] += 1
+            if not fault:
+                examples.lengths.append(len(example.prompt) + len(example.completion))
+                if examples.lengths[-1] > max_length:
+                    fault = f"steps longer than {max_length} tokens (see --max-length)"
+            if fault:
+                examples.dropped[last_fault := fault] += amount_of([example])
             else:
                 kept.append(example)
         if kept:
             examples.groups.append(kept)
+            examples.kept.append(head)
+        else:
+            examples.dropped[last_fault or "with no step to learn"] += Amount(trajectories=1)
+            examples.unused.append(head)
     return examples
+
+
+def _rendered(step: Step, chat: ChatFormat) -> tuple[Example, str | None]:
+    """The step's tokens, and what makes them unfit if anything does."""
+    try:
+        example = _example(step, chat)
+    except InputError as error:
+        return Example((), ()), f"steps that cannot be rendered ({spelt_out(str(error))})"
+    if step.finish_reason == "length" or not example.completion or not example.prompt:
+        return example, "steps whose reply was cut off or empty"
+    return example, None
 
 
 def _example(step: Step, chat: ChatFormat) -> Example:

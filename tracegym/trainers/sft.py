@@ -19,39 +19,42 @@ from tracegym.core.progress import Advance, note, progress
 from tracegym.core.registry import registry
 from tracegym.core.training import SFTSettings
 from tracegym.core.trajectory import Trajectory
-from tracegym.trainers.examples import tokenise
+from tracegym.trainers.examples import WhyNot
 from tracegym.trainers.policy import Policy, per_token
+from tracegym.trainers.survey import survey
 from tracegym.trainers.trees import Example, Tree
 
 
-def train(policy: Policy, trajectories: Iterable[Trajectory], settings: SFTSettings) -> Stage:
+def train(
+    policy: Policy, trajectories: Iterable[Trajectory], settings: SFTSettings, why_not: WhyNot | None = None
+) -> Stage:
     """Teach the policy every step of the trajectories. The loss is the mean over a batch's reply tokens."""
-    examples = tokenise(trajectories, policy.model.chat, min(settings.max_length, policy.model.context))
-    dropped = "; ".join(f"{count} {reason}" for reason, count in examples.dropped.items())
+    examples, report = survey(policy, trajectories, settings, why_not)
+    note(report.text())
+    dropped = {reason: amount.steps for reason, amount in examples.dropped.items()}
     if not examples.groups:
+        counts = "; ".join(f"{count} {reason}" for reason, count in dropped.items() if count)
         raise InputError(
-            f"Nothing is left to train on. Dropped: {dropped or 'nothing, as no step was given'}."
+            f"Nothing is left to train on. Dropped: {counts or 'nothing, as no step was given'}."
         )
-    if dropped:
-        note(f"Dropped {dropped}.")
     history: list[dict[str, float]] = []
-    updates = settings.epochs * -(-len(examples.groups) // settings.batch_size)
     with (
         tempfile.TemporaryDirectory() as scratch,
         policy.model.updating(),
         _unchanged_by_trl(policy.network),
-        progress("SFT", updates) as advance,
+        progress("SFT", report.updates) as advance,
     ):
         trainer = TreeSFTTrainer(policy, examples.groups, settings, scratch)
         trainer.add_callback(_Report(history, advance))
         trainer.train()
-    steps = [example for group in examples.groups for example in group]
     data = {
-        "trajectories": len(examples.groups),
-        "steps": len(steps),
-        "reply_tokens": sum(len(example.completion) for example in steps),
-        "dropped": dict(examples.dropped),
+        "trajectories": report.kept.trajectories,
+        "steps": report.kept.steps,
+        "reply_tokens": report.kept.reply_tokens,
+        "dropped": dropped,
+        "left_out": {reason: amount.trajectories for reason, amount in examples.left_out.items()},
         "sha256": examples.sha256,
+        "report": report.model_dump(),
     }
     return Stage(name="sft", settings=settings.model_dump(), data=data, history=history)
 

@@ -9,7 +9,7 @@ import click
 
 from tracegym.core.errors import InputError, TracegymError
 
-_COMMANDS = ("demo", "collect", "train", "eval", "traces", "plugins")
+_COMMANDS = ("demo", "collect", "train", "eval", "compare", "traces", "plugins")
 
 
 class _Commands(click.Group):

@@ -11,10 +11,16 @@ from tracegym.core.noun import Settings
 F = TypeVar("F", bound=Callable[..., Any])
 
 benchmark_option = click.option(
-    "--benchmark", required=True, metavar="NAME", help="A plugin such as minictf, or file.py:Class."
+    "--benchmark",
+    required=True,
+    metavar="NAME",
+    help="A plugin such as minictf, store:PATH, or file.py:Class.",
 )
 model_option = click.option(
-    "--model", required=True, metavar="SPEC", help="A Hugging Face id or folder, litellm:NAME, or expert."
+    "--model",
+    required=True,
+    metavar="SPEC",
+    help="A Hugging Face id or folder, litellm:NAME, expert, or recorded.",
 )
 
 

@@ -11,7 +11,6 @@ from tracegym.core.checkpoint import Checkpoint
 from tracegym.core.training import GRPOSettings, SFTSettings
 
 _model_option = click.option("--model", required=True, metavar="ID", help="A Hugging Face id or folder.")
-_out_option = click.option("--out", required=True, metavar="DIR", help="The checkpoint folder to write.")
 
 
 @click.group("train")
@@ -22,14 +21,22 @@ def command() -> None:
 @command.command()
 @_model_option
 @click.option("--store", default="traces.db", metavar="PATH", help="The trajectories to learn from.")
-@_out_option
+@click.option("--out", metavar="DIR", help="The checkpoint folder to write.  [required, unless --dry-run]")
+@click.option("--dry-run", is_flag=True, help="Print the data report, and train nothing.")
 @options_of(SFTSettings)
 @json_option
-def sft(as_json: bool, **options: Any) -> None:
+def sft(as_json: bool, dry_run: bool, out: str | None, **options: Any) -> None:
     """Imitate stored trajectories."""
-    from tracegym.app.imitation import train_sft
+    from tracegym.app.imitation import data_report, train_sft
 
-    _report(train_sft(**options), options["out"], as_json)
+    if dry_run and as_json:
+        print_json(data_report(**options).model_dump())
+    elif dry_run:
+        click.echo(data_report(**options).text())
+    elif out is None:
+        raise click.UsageError("Missing option '--out'. Only --dry-run needs none.")
+    else:
+        _report(train_sft(out=out, **options), out, as_json)
 
 
 def _weights(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, float]:
@@ -43,7 +50,7 @@ def _weights(context: click.Context, parameter: click.Parameter, given: tuple[st
 @command.command()
 @_model_option
 @benchmark_option
-@_out_option
+@click.option("--out", required=True, metavar="DIR", help="The checkpoint folder to write.")
 @click.option("--store", metavar="PATH", help="Keep the rollouts here.")
 @click.option(
     "--reward",

@@ -1,0 +1,41 @@
+"""`tracegym compare`."""
+
+import click
+
+from tracegym.app.cli.output import json_option, print_json, print_table
+from tracegym.app.cli.results import RATE_COLUMNS, paired_sentence, rate_cells
+from tracegym.app.comparing import compare
+from tracegym.core.comparison import Comparison
+
+
+@click.command("compare")
+@click.argument("a", metavar="A.json")
+@click.argument("b", metavar="B.json")
+@click.option(
+    "--margin", type=float, metavar="X", help="Ask if B is no worse than A by more than X; 0.05 is 5 points."
+)
+@json_option
+def command(a: str, b: str, margin: float | None, as_json: bool) -> None:
+    """Test two results of `eval` against each other, task by task."""
+    result = compare(a, b, margin)
+    if as_json:
+        print_json(result.model_dump())
+        return
+    rows = (("A", a, result.solved_a), ("B", b, result.solved_b))
+    print_table(
+        ("run", "file", *RATE_COLUMNS),
+        ((name, file, *rate_cells(solved, result.tasks)) for name, file, solved in rows),
+    )
+    click.echo(f"B against A: {paired_sentence(result)}")
+    if result.infra_errors:
+        click.echo(f"{result.infra_errors} tasks had an infra_error in A or B, and are left out of both.")
+    if margin is not None:
+        click.echo(f"Is B no worse than A, within {100 * margin:g} points? {_answer(result)}")
+
+
+def _answer(result: Comparison) -> str:
+    if result.verdict != "too few tasks":
+        return f"{str(result.verdict).capitalize()}."
+    if result.tasks_needed is None:
+        return "Too few tasks to be sure of a no. At this difference, no number of tasks would give a yes."
+    return f"Too few tasks. At these rates, {result.tasks_needed:,} tasks in all would give a yes."

@@ -1,0 +1,51 @@
+"""`compare`: is one evaluation better than another, or no worse?"""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from tracegym.core.comparison import Comparison, Outcomes
+from tracegym.core.errors import InputError
+from tracegym.core.evaluation import Evaluation
+
+Result = str | os.PathLike[str] | Evaluation
+
+_MOST_BYTES = 1 << 28
+_REMEDY = "Give a file that `tracegym eval --out FILE` wrote."
+
+
+def compare(a: Result, b: Result, margin: float | None = None) -> Comparison:
+    """B against A, task by task. With a margin, also whether B is no worse than A by more than that."""
+    return Comparison.of(_outcomes(a), _outcomes(b), margin)
+
+
+def _outcomes(result: Result) -> Outcomes:
+    if isinstance(result, Evaluation):
+        return Outcomes.model_validate(result.model_dump())
+    if not isinstance(result, str | os.PathLike):
+        raise InputError(f"Cannot compare a {type(result).__name__}. Give an Evaluation, or a file's path.")
+    try:
+        return Outcomes.model_validate(_read(result))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" if fault["loc"] else "it is no object"
+        raise InputError(f"{result} is not an evaluation ({cause}). {_REMEDY}") from error
+
+
+def _read(path: str | os.PathLike[str]) -> Any:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}. {_REMEDY}") from error
+    if len(data) > _MOST_BYTES:
+        raise InputError(f"{path} is over {_MOST_BYTES >> 20} MB, too large for an evaluation. {_REMEDY}")
+    try:
+        return json.loads(data)  # given bytes, it tells UTF-8, UTF-16 and UTF-32 apart, marked or not
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 or UTF-16 text. {_REMEDY}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON ({error if data else 'it is empty'}). {_REMEDY}") from error

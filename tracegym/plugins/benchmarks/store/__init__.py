@@ -1,0 +1,99 @@
+"""The `store:` benchmark: a store's recorded tasks that have a label."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+from tracegym.core.answers import answer_field, choices_among, matches
+from tracegym.core.benchmark import Benchmark, Environment
+from tracegym.core.errors import InputError, warn
+from tracegym.core.message import ToolSchema
+from tracegym.core.progress import note
+from tracegym.core.registry import registry
+from tracegym.core.seeds import derive_seed
+from tracegym.core.task import SPLITS, Task
+from tracegym.core.trajectory import ToolResult, Trajectory
+from tracegym.plugins.benchmarks.store.cases import FAILED, Case, gather
+
+
+class StoreBenchmark(Benchmark):
+    """Reads the store once, when it is made."""
+
+    finite = True
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = os.fspath(path)
+        if not self._path.strip():
+            raise InputError("The benchmark store: has no path. Write it as store:traces.db.")
+        with closing(registry().open_traces(self._path)) as traces:
+            cases, self.left_out = gather(traces.trajectories())
+        self.unlabelled_failures = self.left_out[FAILED]
+        unused = ", ".join(f"{count} {reason}" for reason, count in self.left_out.items())
+        if not cases:
+            found = f"Left out: {unused}" if unused else "It holds no recorded run"
+            raise InputError(
+                f"{self._path} has no task with a label. {found}. "
+                "Give tasks their right answers with `tracegym traces label` or `store.score`."
+            )
+        self._cases = {case.runs[0].trajectory.id: case for case in cases}
+        self.choices = choices_among(case.label for case in cases)
+        # With free answers, naming another task's label as well is a hedge too.
+        self._rivals = tuple(self.choices or dict.fromkeys(case.label for case in cases))
+        self._field = answer_field((case.runs[0].trajectory.answer, case.label) for case in cases)
+        self.system_prompt = Counter(case.runs[0].system_prompt for case in cases).most_common(1)[0][0]
+        self._needs = next((case.runs[0].needs for case in cases if case.runs[0].needs), None)
+        sizes = Counter(case.split for case in cases)
+        self._sizes = ", ".join(f"{sizes[split]} {split}" for split in SPLITS)
+        note(f"The store has {len(cases)} labelled tasks: {self._sizes}.")
+        if unused:
+            note(f"Left out: {unused}.")
+        if own := sum(case.own_answer for case in cases):
+            note(f"For {own} of them, the label is the answer of a run that was scored as solved.")
+
+    def tasks(self, split: str, seed: int) -> Iterator[Task]:
+        """The seed shuffles the train split. It has no say in the others."""
+        tasks = [self._task(key, case) for key, case in self._cases.items() if case.split == split]
+        if not tasks:
+            raise InputError(
+                f"{self._path} has no labelled task in its {split} split ({self._sizes}). Label more tasks, "
+                "or choose another split. Tasks with the same prompt are always in the same one."
+            )
+        return iter(sorted(tasks, key=lambda task: derive_seed(task.id, seed if split == "train" else 0)))
+
+    def verify(self, task: Task, environment: Environment, answer: str) -> bool:
+        return matches(answer, self.label(task), task.choices or self._rivals, self._field)
+
+    def label(self, task: Task) -> str:
+        return self._case(task).label
+
+    def system_prompt_for(self, task: Task) -> str:
+        return self._case(task).runs[0].system_prompt
+
+    def recorded_tools(self, task: Task) -> Sequence[ToolSchema]:
+        run, remedy = self._case(task).runs[0], "Give your own agent function, as --agent my_app:run."
+        if self._needs:
+            raise InputError(
+                f"The app in {self._path} {self._needs}, so a stock agent cannot stand in for it. {remedy}"
+            )
+        if run.structured:
+            warn(f"The recorded app sets a response_format, and a stock agent does not. {remedy}")
+        return run.tools
+
+    def recorded_results(self, task: Task) -> Sequence[ToolResult]:
+        """Never another task's: a look-up can change with time, and the other task may be held out."""
+        results = (result for run in self._case(task).runs for result in run.trajectory.tool_results)
+        return [result for result in results if result.source in ("live", "recorded")]
+
+    def recorded_run(self, task: Task) -> Trajectory:
+        return self._case(task).runs[0].trajectory
+
+    def _task(self, key: str, case: Case) -> Task:
+        task = case.runs[0].task
+        choices = task.choices or self.choices
+        return task.model_copy(update={"split": case.split, "choices": choices, "recorded_in": key})
+
+    def _case(self, task: Task) -> Case:
+        if task.recorded_in not in self._cases:
+            raise InputError(f"The task {task.id!r} is not from {self._path}. Take it from `tasks`.")
+        return self._cases[task.recorded_in]

@@ -143,6 +143,8 @@ BAD = {
     "empty": ("", "it is empty"),
     "only a header": ("task,score\nt-2,\n", "no score or answer below"),
     "binary": (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\xff\xd8\xd8\0\0\0\0\0\0\x01", "is not text"),
+    "nul": (CLEAN.replace("bad", "b\0ad"), "line 5 has a NUL"),
+    "comment in json": ('// verdicts\n{"task": "t-2", "score": 1}', "line 1: '// verdicts' is not JSON"),
     "cut json": ('{"task": "t-2", "score": 1}\n{"task": "t-3", "sco', "line 2: .* is not JSON"),
     "json value": (
         '{"task": "t-2", "score": 1}\n{"task": "t-3", "score": [1]}',
@@ -170,7 +172,7 @@ def test_a_bad_sheet_changes_nothing_and_the_message_names_the_cause(store, faul
     content, cause = BAD[fault]
     store.score("a", 0.25)
     with pytest.raises(InputError, match=cause):
-        store.label(saved(store, content))
+        store.label(saved(store, content, "labels.jsonl" if "json" in fault else "labels.csv"))
     assert labels(store) == {"a": (0.25, None)}
 
 

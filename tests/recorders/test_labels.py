@@ -59,6 +59,14 @@ def test_a_score_at_the_end_keeps_an_answer_given_before(store):
     assert scores(store)[-1] == (0.5, "benign")
 
 
+def test_the_label_of_a_task_leaves_rollouts_on_it_alone_but_deleting_it_does_not(store):
+    store.add(run("rollout", task=Task(id="t", recorded_in="right"), score=Score(outcome=0.5)))
+    assert store.score("t", 1) == 2
+    assert scores(store) == [(1, None), (1, None), (0.5, None)]
+    assert store.score("rollout", 0) == 1
+    assert store.delete(task="t") == 3
+
+
 def test_prose_and_an_answer_outside_the_choices_get_a_warning(store):
     store.add(run("prose", task=Task(id="p", choices=["benign", "bad"]), answer="It is benign, I think."))
     with pytest.warns(TracegymWarning, match="mentions the label"):

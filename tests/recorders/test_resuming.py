@@ -26,7 +26,10 @@ def test_a_resumed_run_continues_its_steps_and_stores_only_what_is_new(path):
     assert read(path)[0].resume_keys == ["x", "é\0"]
     other = open_recorder(path)
     assert other.resume("unknown") is None
-    assert other.resume("é\0") == investigation(**half, status="running", ended_at=None)
+    assert other.resume("é\0") == investigation(
+        **half, status="running", ended_at=None, resume_keys=["x", "é\0"]
+    )
+    assert read(path)[0].resume_keys == []
     assert other.resume("x") is None
     other.tool_result(whole.id, 1, whole.tool_results[1])
     other.step(whole.id, 1, whole.steps[1])

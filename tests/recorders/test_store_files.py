@@ -11,6 +11,7 @@ import pytest
 
 from tests.recorders.samples import investigation, play, run, run_python, step
 from tracegym import InputError, Score, Store
+from tracegym.core.registry import registry
 from tracegym.recorders import schema
 from tracegym.recorders.jsonl import JsonlRecorder
 from tracegym.recorders.reading import open_traces
@@ -165,6 +166,14 @@ def test_a_version_1_store_opens_whole_and_takes_more(tmp_path):
         assert repr(list(store.trajectories())) == repr(frozen_runs(Score(outcome=0, answer="bad")))
         play(store, investigation("new"))
         assert store.get("new") == investigation("new")
+
+
+def test_reading_for_a_benchmark_or_a_trainer_does_not_migrate(tmp_path):
+    sql(tmp_path / "t.db", (VERSION_1 / "store.sql").read_text("utf-8"))
+    before = contents(tmp_path)
+    with closing(registry().open_traces(str(tmp_path / "t.db"))) as traces:
+        assert list(traces.trajectories()) == frozen_runs(Score(outcome=0, answer="bad"))
+    assert contents(tmp_path) == before
 
 
 def test_a_version_1_jsonl_trace_opens_whole():

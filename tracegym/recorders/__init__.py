@@ -1,6 +1,11 @@
 """Registers the built-in recorders."""
 
+from typing import TYPE_CHECKING
+
 from tracegym.core.hooks import Lazy, Offers, hookimpl
+
+if TYPE_CHECKING:
+    from tracegym.core.stored import Traces
 
 
 @hookimpl
@@ -9,3 +14,10 @@ def tracegym_recorders() -> Offers:
         "sqlite": Lazy("tracegym.recorders.store:Store", "The SQLite store."),
         "jsonl": Lazy("tracegym.recorders.jsonl:JsonlRecorder", "One JSON line for each event."),
     }
+
+
+@hookimpl(trylast=True)
+def tracegym_open_traces(path: str) -> "Traces":
+    from tracegym.recorders.sources import open_source
+
+    return open_source(path)

@@ -79,7 +79,7 @@ class JsonlRecorder(ForkSafe):
             written = self._of(trajectory.id)
             written.steps, written.results = (set(range(count)) for count in counts)
             written.packer = StepPacker.after(trajectory.steps)
-            return trajectory
+            return resumed(paused, paused.resume_keys)
 
     def _step(self, file: FileIO, id: str, index: int, step: Step) -> None:
         written = self._of(id)

@@ -58,6 +58,8 @@ def merge_one(connection: sqlite3.Connection, theirs: Copy, gone: list[str]) -> 
             rows.write_label(theirs.label)
         return "added"
     ours = Copy(rows.read(gone, labelled=False), rows.label())
+    if ours == theirs:
+        return "unchanged"
     further = _is_further(theirs.run, ours.run) and not rows.has_gone_on_from(theirs.run)
     if further and ours.run.status == "running":
         raise DivergedError("it is still running here, and has gone further in the source")

@@ -18,12 +18,16 @@ _SHORT_ID = re.compile("(?!0{4})[0-9a-f]{12,31}")
 class Names:
     """Each lookup gives whole trajectory ids, and none for a name that the store does not know."""
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: sqlite3.Connection, *, rollouts: bool = True) -> None:
+        """Without `rollouts`, a task names its recordings and not the runs that a verifier scored on them."""
         self._connection = connection
+        self._rollouts = rollouts
 
     def of_task(self, task: str) -> list[str]:
-        rows = self._connection.execute("SELECT id FROM trajectories WHERE task = ?", [to_column(task)])
-        return [from_column(id) for (id,) in rows]
+        query = "SELECT id, json_extract(head, '$.task.recorded_in') FROM trajectories WHERE task = ?"
+        rows = self._connection.execute(query, [to_column(task)]).fetchall()
+        recordings = [] if self._rollouts else [row for row in rows if row[1] is None]
+        return [from_column(id) for id, _ in recordings or rows]
 
     def of_trajectory(self, id: str) -> list[str]:
         found = listing.ids_from(self._connection, id)

@@ -96,6 +96,9 @@ def connect(path: Path, *, create: bool, write: bool) -> sqlite3.Connection:
     if write:
         looked = bool(size) and logged and _look_first(path)
         connection = _connect(path, "mode=rwc" if create else "mode=rw")
+    elif writable(path) and not logged:
+        # A writer may come at any time. Only this mode removes the log that reading makes.
+        connection = _connect(path, "mode=rw")
     else:
         # With no log there is no writer. `immutable` keeps SQLite from making a log that nobody can remove.
         connection = _connect(path, "mode=ro" if logged else "immutable=1&mode=ro")

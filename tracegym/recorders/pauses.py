@@ -2,6 +2,7 @@
 
 import math
 import sqlite3
+from collections.abc import Iterable
 
 from tracegym.core.trajectory import Trajectory
 
@@ -12,10 +13,10 @@ def paused_at(trajectory: Trajectory) -> float:
     return when if math.isfinite(when) else 0.0
 
 
-def resumed(trajectory: Trajectory) -> Trajectory:
+def resumed(trajectory: Trajectory, keys: Iterable[str] = ()) -> Trajectory:
     """A paused trajectory as it is once it runs again."""
     return trajectory.model_copy(
-        update={"status": "running", "resume_keys": [], "ended_at": None, "error": None}
+        update={"status": "running", "resume_keys": [*keys], "ended_at": None, "error": None}
     )
 
 

@@ -3,9 +3,10 @@
 import os
 import re
 import sqlite3
+from collections.abc import Callable
 from typing import NamedTuple
 
-from tracegym.core.answers import normal
+from tracegym.core.answers import label_key
 from tracegym.core.errors import InputError
 from tracegym.core.noun import Noun
 from tracegym.core.tables import Columns, Row, read_table
@@ -72,14 +73,12 @@ def _outcome(row: Row) -> float | None:
     # Rounded, so that 57% is 0.57 to the last bit.
     outcome = round(float(number[1].replace(",", ".")) / (100 if number[2] else 1), 15)
     if not 0 <= outcome <= 1:
-        raise row.refusal(
-            "score", "is outside 0 to 1. Give a share such as 0.85, or a percentage such as 85%"
-        )
+        raise row.refusal("score", "is outside 0 to 1. Write it as 0.85 or 85%, or remove the row")
     return abs(outcome)
 
 
 def apply_sheet(connection: sqlite3.Connection, entries: list[Entry], blank: int) -> Labelled:
-    names, unknown = Names(connection), dict[str, None]()
+    names, unknown = Names(connection, rollouts=False), dict[str, None]()
     # A row for one run is an exception to the row for its task, wherever the two stand.
     of_tasks, of_runs = dict[str, list[Entry]](), dict[str, list[Entry]]()
     for entry in entries:
@@ -104,6 +103,7 @@ def apply_sheet(connection: sqlite3.Connection, entries: list[Entry], blank: int
 
 def _resolve(names: Names, row: Row) -> tuple[str, list[str]]:
     """The row's id, and the trajectories that it names. One that a spreadsheet has altered is refused."""
+    find: Callable[[str], list[str]]
     if not row.text("id"):
         column, among, find = "task", ["task"], names.of_task
     elif row.text("task"):
@@ -149,7 +149,7 @@ def _add(said: list[Entry], entry: Entry) -> None:
     for row, other in said:
         differs = {
             "score": None not in (outcome, other.outcome) and outcome != other.outcome,
-            "answer": answer and other.answer and normal(answer) != normal(other.answer),
+            "answer": answer and other.answer and label_key(answer) != label_key(other.answer),
         }
         for column in filter(differs.get, differs):
             raise entry.row.refusal(

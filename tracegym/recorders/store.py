@@ -5,7 +5,7 @@ import sqlite3
 import time
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from pydantic import ValidationError
 
@@ -63,7 +63,7 @@ class Store(StoreReader):
             ) from error
         verdict = labelling.Verdict(None if outcome is None else score.outcome, score.answer)
         with self._reading(write=True) as (connection, _):
-            if not (ids := Names(connection).of_either(name := str(task_or_trajectory_id))):
+            if not (ids := Names(connection, rollouts=False).of_either(name := str(task_or_trajectory_id))):
                 raise self._unknown([name])
             if score.answer and labelling.choices_without(Rows(connection, ids[0]).head(), score.answer):
                 warn(f"The answer {score.answer!r} is not among the choices of {name!r}. It is kept.")
@@ -116,7 +116,8 @@ class Store(StoreReader):
         changes, conflicts = Counter[str](), []
         with ExitStack() as stack:
             # All are opened first, so that a mistyped one is refused before anything is written.
-            for source in [stack.enter_context(open_source(each)) for each in sources]:
+            opened = [stack.enter_context(closing(open_source(each))) for each in sources]
+            for source in opened:
                 for copy in source.copies():
                     try:
                         with self._reading(write=True) as (connection, gone):
@@ -166,7 +167,7 @@ class Store(StoreReader):
     def resume(self, key: str) -> Trajectory | None:
         """Claim the run that paused last with this key. It is running again, and belongs to this process.
 
-        It comes with its own score only: a label stays in the store, and counts when the run ends.
+        It comes with the keys that it had, and its own score only: a label stays in the store.
         """
         with self._database.lock:
             with self._database.transaction() as connection:  # most keys resume nothing, and need no write
@@ -178,15 +179,15 @@ class Store(StoreReader):
                     if (found := pauses.newest(connection, to_column(key))) is None:
                         return None
                     rows = Rows(connection, id := from_column(found))
-                    trajectory = pauses.resumed(rows.read(labelled=False))
+                    trajectory = rows.read(labelled=False)
                     rows.end_pause()
-                    rows.write_head(trajectory, self._presence.enter(id))
+                    rows.write_head(pauses.resumed(trajectory), self._presence.enter(id))
             except BaseException:
                 if id is not None:
                     self._presence.leave(id)
                 raise
             self._packers[id] = StepPacker.after(trajectory.steps)
-            return trajectory
+            return pauses.resumed(trajectory, trajectory.resume_keys)
 
     def close(self) -> None:
         """Let go of the file; unfinished runs become `interrupted`. Any later use opens it again."""

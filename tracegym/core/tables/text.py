@@ -23,14 +23,18 @@ def decode(name: str, data: bytes) -> tuple[str, bool]:
             text = codecs.decode(data, encoding).lstrip("\ufeff").rstrip("\0\x1a")
         except UnicodeDecodeError:
             continue
-        if "\0" not in text:
+        if (at := text.find("\0")) < 0:
             return text, encoding == "cp1252"
+        line = text.count("\n", 0, at) + 1
+        raise InputError(
+            f"{name} is not text: line {line} has a NUL character. Save it as CSV UTF-8 or .xlsx."
+        )
     raise InputError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8 or .xlsx.")
 
 
 def _likely(start: bytes) -> list[str]:
     """Without a mark, a wide encoding shows in the zero bytes of its ASCII characters."""
-    if b"\0" not in start.rstrip(b"\0"):
+    if 8 * start.rstrip(b"\0").count(0) <= len(start):
         return ["utf-8", "cp1252"]
     return [max(_WIDE, key=lambda each: len(re.findall("[ -~]", start.decode(each, "ignore"))))]
 
@@ -102,8 +106,9 @@ def _where(name: str, row: int, start: int) -> str:
 
 
 def is_json(name: str, text: str) -> bool:
-    named = name.lower().endswith((".json", ".jsonl", ".ndjson"))
-    return bool(re.match(r"\s*[\[{]" if named else r'\s*(\[\s*)?\{\s*"', text))
+    if name.lower().endswith((".json", ".jsonl", ".ndjson")):
+        return bool(re.search(r"^[ \t]*[\[{]", text, re.MULTILINE))
+    return bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
 
 
 def json_rows(name: str, text: str, columns: Columns) -> Iterator[Row]:

@@ -16,6 +16,8 @@ from tracegym.core.errors import InputError, describe
 from tracegym.core.tables.cells import HEADER_ROWS, Cell, Columns, Row, text_cell
 
 MAX_UNPACKED_BYTES = 128 << 20
+#: A worksheet's title, and the number and cells of its header.
+_Header = tuple[str, int, list[str]]
 _LAST_ROW = 1 << 20
 _NOT_COMPUTED = "is a formula that was never computed. Open the file in a spreadsheet program and save it"
 
@@ -67,14 +69,16 @@ def _rows(sheet: Any, first: int, width: int | None = None) -> Iterator[Any]:
     return islice(sheet.iter_rows(min_row=first, max_col=width), _LAST_ROW)
 
 
-def _choose(name: str, sheets: list[Any], columns: Columns, wanted: str | None) -> tuple[str, int, list[str]]:
-    """The one worksheet that has the header, with that row's number and cells."""
+def _choose(name: str, sheets: list[Any], columns: Columns, wanted: str | None) -> _Header:
+    """The one worksheet that has the header."""
     titles = ", ".join(repr(sheet.title) for sheet in sheets)
     if wanted is not None:
         sheets = [sheet for sheet in sheets if sheet.title.casefold().strip() == wanted.casefold().strip()]
         if not sheets:
             raise InputError(f"{name} has no worksheet {wanted!r}. Choose from {titles}.")
-    found, hidden, seen = list[tuple[str, int, list[str]]](), list[tuple[str, int, list[str]]](), []
+    found: list[_Header] = []
+    hidden: list[_Header] = []
+    seen: list[str] = []
     for sheet in sheets:
         for number, row in enumerate(islice(_rows(sheet, 1), HEADER_ROWS), 1):
             texts = ["" if cell.value is None else str(cell.value) for cell in row]

@@ -2,7 +2,9 @@ import pytest
 
 import tracegym
 from tests.recording.agents import FRAMEWORKS, conversation
+from tests.recording.pausing import script
 from tests.scripted import openai_server
+from tracegym.recorders.reading import open_traces
 
 
 @pytest.fixture(params=FRAMEWORKS, ids=lambda framework: framework.name)
@@ -14,6 +16,13 @@ def framework(request):
 def server():
     with openai_server(conversation) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def url():
+    """Of a server for the apps that pause."""
+    with openai_server(script) as server:
+        yield server.url
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +40,7 @@ def no_unexpected_warning(recwarn):
 @pytest.fixture
 def stored():
     def read(path="traces.db"):
-        with tracegym.Store(path) as store:
+        with open_traces(path) if str(path).endswith(".jsonl") else tracegym.Store(path) as store:
             return list(store.trajectories())
 
     return read

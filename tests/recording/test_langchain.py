@@ -5,21 +5,18 @@ from typing import TypedDict
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain.agents.structured_output import ProviderStrategy
 from langchain_core.callbacks import UsageMetadataCallbackHandler
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.prompts import ChatPromptTemplate
-from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import Command
 
 import tracegym
 from tests.recording.agents import CALLS, LANGCHAIN, Verdict, assert_steps_are_what_was_sent, price
 from tests.scripted import call, in_turn, openai_server, say
-from tracegym.adapters.langchain import recording
+from tracegym.adapters.langchain import pauses, recording
 
 TEA = {"messages": [("user", "Tea?")]}
 
@@ -27,7 +24,7 @@ TEA = {"messages": [("user", "Tea?")]}
 @pytest.fixture(autouse=True)
 def nothing_is_left_in_memory():
     yield
-    assert not recording._spans
+    assert not recording._spans and not pauses._halting
 
 
 def around(node, state=MessagesState, **options):
@@ -126,22 +123,6 @@ def test_a_tool_error_that_ends_the_run_is_a_result(stored):
     [run] = stored()
     assert (run.status, run.error) == ("agent_error", "ValueError: the warehouse is closed")
     assert [(r.call_id, r.content, r.is_error) for r in run.tool_results] == [("call_1", run.error, True)]
-
-
-@pytest.mark.parametrize("as_subgraph", [False, True])
-def test_an_interrupt_pauses_and_the_resumed_run_has_the_same_task(as_subgraph, stored):
-    with openai_server(in_turn(call("price", item="tea"), say("3"))) as server:
-        options = {} if as_subgraph else {"checkpointer": InMemorySaver()}
-        ask_first = HumanInTheLoopMiddleware({"price": True})
-        agent = tracegym.record(LANGCHAIN.agent(server.url, middleware=[ask_first], **options))
-        agent = around(agent, checkpointer=InMemorySaver()) if as_subgraph else agent
-        thread = {"configurable": {"thread_id": "1"}}
-        agent.invoke(TEA, thread)
-        agent.invoke(Command(resume={"decisions": [{"type": "approve"}]}), thread)
-    paused, resumed = stored()
-    assert (paused.status, paused.answer, paused.tool_results) == ("paused", None, [])
-    assert (resumed.status, resumed.answer, resumed.task) == ("done", "3", paused.task)
-    assert [result.content for result in resumed.tool_results] == ["tea costs 3"]
 
 
 def test_both_kinds_of_provider_structured_output_are_steps(stored):

@@ -4,7 +4,7 @@ import base64
 
 import pytest
 from strands import Agent, tool
-from strands.hooks import AfterToolCallEvent, BeforeToolCallEvent
+from strands.hooks import AfterToolCallEvent
 from strands.middleware import InvokeModelStage
 from strands.models import Model
 from strands.multiagent import GraphBuilder, Swarm
@@ -138,20 +138,6 @@ def test_a_model_swapped_in_later_is_recorded(stored):
     agent.model = Local(say("New."))
     agent("Go")
     assert stored()[0].steps[0].output.content == "New."
-
-
-def test_an_interrupt_pauses_and_the_resumed_run_has_the_same_task(stored):
-    def ask_first(event: BeforeToolCallEvent):
-        event.interrupt("approve")
-
-    agent = tracegym.record(
-        speaker("clerk", call("price", item="tea"), say("3"), tools=[tool(price)], hooks=[ask_first])
-    )
-    [interrupt] = agent("Tea?").interrupts
-    agent([{"interruptResponse": {"interruptId": interrupt.id, "response": "yes"}}])
-    paused, resumed = stored()
-    assert (paused.status, paused.answer, paused.tool_results) == ("paused", None, [])
-    assert (resumed.status, resumed.answer, resumed.task) == ("done", "3", paused.task)
 
 
 def test_cancel_interrupts_and_a_limit_truncates(stored):

@@ -18,6 +18,10 @@ def calling_run() -> Run | None:
     return within if isinstance(within, Run) else None
 
 
+def current_call() -> "ModelCall | None":
+    return _current.get()
+
+
 class ModelCall:
     """The part of a watcher that every client shares."""
 

@@ -4,6 +4,8 @@ import base64
 import dataclasses
 import json
 from collections.abc import Mapping
+from datetime import date, time
+from enum import Enum
 from typing import Any
 
 from pydantic import BaseModel
@@ -24,6 +26,8 @@ _FINISH_REASONS = {
     "function_calls": "tool_calls",
     "max_tokens": "length",
     "content_filtered": "content_filter",
+    "refusal": "content_filter",
+    "model_context_window_exceeded": "length",
 }
 
 
@@ -43,6 +47,12 @@ def _plain(value: Any) -> Any:
         return value.model_dump()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
     return dict(value) if isinstance(value, Mapping) else str(value)
 
 
@@ -62,6 +72,36 @@ def finish_reason_of(reason: Any) -> str | None:
 def named_tool(name: str) -> dict[str, Any]:
     """The `tool_choice` that forces one tool."""
     return {"type": "function", "function": {"name": name}}
+
+
+def choice_of(choice: Any) -> Any:
+    """A `tool_choice` as OpenAI spells it, from that, Anthropic's or LangChain's spelling."""
+    if isinstance(choice, Mapping):
+        if choice.get("type") == "tool":
+            return named_tool(choice["name"])
+        if choice.get("type") not in ("auto", "any", "none"):
+            return json_value(choice)
+        choice = choice["type"]
+    if choice is True or choice == "any":
+        return "required"
+    if not choice:
+        return None
+    return choice if choice in ("auto", "none", "required") else named_tool(str(choice))
+
+
+def native_format_of(settings: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The `response_format` that Anthropic's `output_config` asks for."""
+    wanted = (settings.get("output_config") or {}).get("format") or settings.get("output_format")
+    if not (isinstance(wanted, Mapping) and "schema" in wanted):
+        return None
+    schema = json_value(wanted["schema"])
+    named = {"name": schema.get("title", "output"), "schema": schema, "strict": True}
+    return {"type": "json_schema", "json_schema": named}
+
+
+def answer_of(output: Any) -> str:
+    """Structured output as JSON."""
+    return output.model_dump_json() if isinstance(output, BaseModel) else json_text(output)
 
 
 def response_format_of(wanted: Any, *, by_openai: bool) -> dict[str, Any] | None:

@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tracegym.adapters.episodes import RecordedEpisode
-from tracegym.adapters.runs import ending_of
+from tracegym.adapters.runs import ending_of, standing_down
 from tracegym.core.episode import Episode, Sink, StoreSpec, open_episode
 from tracegym.core.errors import InputError, warn
 from tracegym.core.registry import registry
@@ -41,7 +41,8 @@ def episode(
 ) -> "EpisodeBlock":
     """Make one trajectory of all the recorded runs inside a `with` or `async with` block.
 
-    It is written to `store`, and to the store of each recorded agent that runs in it.
+    It is written to `store`, and to the store of each recorded agent that runs in it. If the first of them
+    resumes a paused run, the episode is that run's trajectory, and has its id from then on.
     """
     _check(store)
     if task == "" or not isinstance(task, Task | str | int | None):
@@ -51,6 +52,11 @@ def episode(
     ):
         raise InputError(f"The tags {tags!r} are not a dict of text. Write them as {{'name': 'value'}}.")
     return EpisodeBlock(store, task, tags)
+
+
+class _Nowhere(Sink):
+    def send(self, event: str, **arguments: Any) -> None:
+        pass
 
 
 class EpisodeBlock:
@@ -64,6 +70,9 @@ class EpisodeBlock:
         if self._episode is not None:
             raise InputError("This episode was opened before. Call tracegym.episode(...) for each block.")
         self._episode = RecordedEpisode(self._task, self._tags)
+        self._unused = standing_down()
+        if self._unused:  # it can be scored and read as usual, and reaches no store or plugin
+            return Episode(_Nowhere(None), self._task, tags=self._tags)
         self._episode.also_write_to(_sink(self._store))
         self._outer = open_episode.get()
         open_episode.set(self._episode)
@@ -73,6 +82,8 @@ class EpisodeBlock:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         assert self._episode is not None
+        if self._unused:
+            return
         # Not a token: fixtures and generators may leave a block in another context than they entered it.
         if open_episode.get() is self._episode:
             open_episode.set(self._outer)
@@ -86,7 +97,7 @@ class EpisodeBlock:
                 "No recorded agent ran inside tracegym.episode. Run the agent that tracegym.record returned, "
                 "and start threads with contextvars.copy_context().run."
             )
-        elif not self._episode.stored:
+        elif not self._episode.stores.sinks:
             warn("This episode has no store, and neither have its agents. Pass store= to either.")
 
     async def __aenter__(self) -> Episode:
@@ -114,4 +125,4 @@ def _sink(store: StoreSpec | None) -> Sink:
         name, colon, _ = os.fspath(store).partition(":")
         if not (colon and name in registry().entries("recorder")):
             store = Path(os.path.expanduser(store)).absolute()  # noqa: PTH111 - Path's raises on ~nobody
-    return Sink(store)
+    return Sink(store, lazy=standing_down())

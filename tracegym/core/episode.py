@@ -37,12 +37,13 @@ def open_recorder(store: StoreSpec) -> Recorder:
 class Sink:
     """Delivers events to one store and to every listening plugin. It warns, and never raises."""
 
-    def __init__(self, store: StoreSpec | None) -> None:
+    def __init__(self, store: StoreSpec | None, *, lazy: bool = False) -> None:
+        """A `lazy` one makes no file before it has an event."""
         self.store = store
         self.recorder: Recorder | None = None
         self._lock = threading.Lock()
         self._last_failure: str | None = None
-        if store is not None:
+        if store is not None and not lazy:
             # Opened now, so that a relative path keeps its meaning if the program changes folder.
             self.deliver(None, {})
 
@@ -51,19 +52,20 @@ class Sink:
             self.deliver(event, arguments)
         registry().emit(event, **arguments)
 
-    def deliver(self, event: str | None, arguments: dict[str, Any]) -> None:
-        """Give an event to the store alone. Without an event, only open the store."""
+    def deliver(self, event: str | None, arguments: dict[str, Any]) -> Any:
+        """Give an event to the store alone, and return its reply. Without an event, only open the store."""
         assert self.store is not None
         try:
             with self._lock:
                 if self.recorder is None:
                     self.recorder = open_recorder(self.store)
             if event:
-                getattr(self.recorder, event)(*arguments.values())
+                return getattr(self.recorder, event)(*arguments.values())
         except Exception as error:  # noqa: BLE001 - no fault of a recorder may reach the agent
             if describe(error) != self._last_failure:
                 self._last_failure = describe(error)
                 warn(f"tracegym cannot record to {self.store}: {describe(error)}")
+        return None
 
 
 class Episode:
@@ -77,19 +79,22 @@ class Episode:
         origin: Origin = "recorded",
         tags: Mapping[str, str] | None = None,
     ) -> None:
-        self.id = uuid.uuid4().hex
         self.sink = sink
         self._lock = threading.RLock()
         self._steps: list[Step] = []
         self._results: list[ToolResult] = []
         self._head = Trajectory(
-            id=self.id,
+            id=uuid.uuid4().hex,
             task=task if task is None or isinstance(task, Task) else Task(id=str(task)),
             origin=origin,
             tags=dict(tags or {}),
             started_at=time.time(),
         )
         sink.send("episode_start", trajectory=self._head)
+
+    @property
+    def id(self) -> str:
+        return self._head.id
 
     @property
     def trajectory(self) -> Trajectory:
@@ -104,12 +109,13 @@ class Episode:
     def add_step(self, step: Step) -> None:
         with self._lock:
             self._steps.append(step)
-            self.sink.send("step", trajectory_id=self.id, index=len(self._steps) - 1, step=step)
+            self.sink.send("step", trajectory_id=self._head.id, index=len(self._steps) - 1, step=step)
 
     def add_tool_result(self, result: ToolResult) -> None:
         with self._lock:
             self._results.append(result)
-            self.sink.send("tool_result", trajectory_id=self.id, index=len(self._results) - 1, result=result)
+            index = len(self._results) - 1
+            self.sink.send("tool_result", trajectory_id=self._head.id, index=index, result=result)
 
     def score(self, outcome: float | Score, *, answer: str | None = None) -> None:
         """Say how well the episode went: 1 is solved. Works after it has ended, too."""

@@ -4,10 +4,11 @@ from typing import Any
 
 from autogen_core.models import ChatCompletionClient, CreateResult
 
+from tracegym.adapters.autogen import anthropic
 from tracegym.adapters.autogen.conversion import model_name, output_of, request_of
 from tracegym.adapters.calls import ModelCall, calling_run
 from tracegym.adapters.runs import Run
-from tracegym.adapters.values import finish_reason_of
+from tracegym.adapters.values import descends_from, finish_reason_of
 from tracegym.adapters.watching import watch
 from tracegym.core.step import Usage
 
@@ -15,6 +16,8 @@ from tracegym.core.step import Usage
 def watch_client(client: ChatCompletionClient) -> None:
     watch(client, "create", _begin_call, stream=False)
     watch(client, "create_stream", _begin_call, stream=True)
+    if descends_from(client, "autogen_ext.models.anthropic._anthropic_client"):
+        anthropic.watch_sdk(client)
 
 
 def _begin_call(client: Any, arguments: dict[str, Any]) -> "_CallWatcher | None":
@@ -30,13 +33,12 @@ class _CallWatcher(ModelCall):
 
     def see(self, item: Any) -> None:
         if isinstance(item, CreateResult):
-            self.add_step(
-                request_of(self._client, self._messages, self._arguments),
-                output_of(item),
-                model=model_name(self._client, self._arguments),
-                finish_reason=finish_reason_of(item.finish_reason),
-                usage=_usage_of(item),
-            )
+            request, output = request_of(self._client, self._messages, self._arguments), output_of(item)
+            fields = {"finish_reason": finish_reason_of(item.finish_reason), "usage": _usage_of(item)}
+            if exact := anthropic.exchanges.get(self):
+                request = request.model_copy(update={"sampling": exact.sampling})
+                output, fields = exact.output(output), exact.fields
+            self.add_step(request, output, model=model_name(self._client, self._arguments), **fields)
 
     def close(self, error: BaseException | None) -> None:
         """A call that failed has no output, and so is no step."""

@@ -3,9 +3,10 @@
 A client's own settings, and what the OpenAI client makes of a request, are private: they are read only here.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from autogen_agentchat.messages import BaseChatMessage
 from autogen_core import FunctionCall
 from autogen_core.models import (
     AssistantMessage,
@@ -15,10 +16,27 @@ from autogen_core.models import (
     SystemMessage,
 )
 
+from tracegym.adapters.episodes import task_of
 from tracegym.adapters.values import descends_from, json_value, named_tool, response_format_of, sampling_of
 from tracegym.core.message import Message, ToolCall
 from tracegym.core.step import Request
+from tracegym.core.task import Task
 from tracegym.core.wire import read_message
+
+
+def task_in(given: Any) -> Task | None:
+    """All the messages are kept as `input`, unless one plain text is all that there was."""
+    listed = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+    messages = [each for each in listed if isinstance(each, BaseChatMessage)]
+    if not messages:
+        return task_of(given) if isinstance(given, str) else None
+    prompt = messages[-1].to_model_text()
+    if len(messages) == 1 and isinstance(getattr(messages[0], "content", None), str):
+        return task_of(prompt)
+    # These differ between runs of one task.
+    passing = ("id", "created_at", "models_usage")
+    dumps = [{name: value for name, value in each.dump().items() if name not in passing} for each in messages]
+    return task_of(prompt, dumps)
 
 
 def model_name(client: Any, arguments: Mapping[str, Any]) -> str:
@@ -70,7 +88,7 @@ def _messages_of(message: LLMMessage) -> Iterator[Message]:
     if isinstance(message, SystemMessage):
         yield Message(role="system", content=message.content)
     elif isinstance(message, AssistantMessage):
-        yield output_of(message)
+        yield output_of(message).model_copy(update={"reasoning": None})  # no client sends it back
     elif isinstance(message, FunctionExecutionResultMessage):
         for result in message.content:
             yield Message(role="tool", content=result.content, tool_call_id=result.call_id)

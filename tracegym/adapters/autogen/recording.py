@@ -11,18 +11,21 @@ from weakref import WeakKeyDictionary
 from autogen_agentchat.base import ChatAgent, Response, TaskResult, Team
 from autogen_agentchat.messages import (
     BaseChatMessage,
-    HandoffMessage,
     StopMessage,
+    StructuredMessage,
     ToolCallExecutionEvent,
     ToolCallRequestEvent,
 )
 from autogen_core.models import ChatCompletionClient
 from autogen_core.tools import BaseTool, Workbench
 
+from tracegym.adapters.autogen import pauses
 from tracegym.adapters.autogen.clients import watch_client
-from tracegym.adapters.episodes import place_of, task_of
+from tracegym.adapters.autogen.conversion import task_in
 from tracegym.adapters.reach import reachable, referred_to_by
-from tracegym.adapters.runs import Run, current_run, enclosing, guarded
+from tracegym.adapters.runs import Run, current_run, enclosing, guarded, standing_down
+from tracegym.adapters.stores import place_of
+from tracegym.adapters.values import answer_of
 from tracegym.adapters.watching import setting, watch
 from tracegym.core.episode import Sink
 from tracegym.core.errors import InputError
@@ -79,29 +82,25 @@ class _Runs:
         within = enclosing()
         if not isinstance(within, Run) and self.team_run and not self.team_run.finished:
             within = self.team_run
-        if not self.sinks and not isinstance(within, Run):
+        if standing_down() or not (self.sinks or isinstance(within, Run)):
             return None
         given = arguments.get("task") or arguments.get("0") or arguments.get("messages")
-        run = Run(within, list(self.sinks.values()), task_of(_prompt_of(given)), agent.name)
+        run = Run(within, list(self.sinks.values()), task_in(given), agent.name)
+        if run.root is run:
+            with guarded("a resumption"):
+                pauses.begin(run, agent)
+            run.begin()
         if not (isinstance(within, Run) and within.agent == agent.name):
             with guarded(f"the parts of {agent.name}"):  # they may have changed since the last run
                 for member in _watch_parts(agent):
                     if not getattr(agent, "_embedded_runtime", True):
                         member.team_run = run
-        return _RunWatcher(run)
-
-
-def _prompt_of(given: Any) -> str:
-    messages = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
-    last = messages[-1] if messages else None
-    if isinstance(last, BaseChatMessage):
-        return last.to_model_text()
-    return last if isinstance(last, str) else ""
+        return _RunWatcher(run, agent)
 
 
 class _RunWatcher:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, agent: Any) -> None:
+        self._run, self._agent = run, agent
         self._arguments: dict[tuple[str, str], str] = {}
 
     def inside(self) -> Any:
@@ -142,7 +141,13 @@ class _RunWatcher:
         said = [each for each in messages if isinstance(each, BaseChatMessage) and each.source != "user"]
         # A GraphFlow signs off with a StopMessage of its own.
         said = [each for each in said if not isinstance(each, StopMessage)] or said
-        if said and isinstance(said[-1], HandoffMessage) and said[-1].target == "user":
+        last = said[-1] if said else None
+        if last and pauses.is_pause(self._agent, last):
+            if self._run.root is self._run and not self._run.finished:
+                with guarded("a pause"):
+                    pauses.wait(self._run, self._agent, last)
             self._run.end("paused", error="Handed off to the user.")
+        elif isinstance(last, StructuredMessage):  # whose text may be a sentence made from it
+            self._run.end(answer=answer_of(last.content))
         else:
-            self._run.end(answer=said[-1].to_text() if said else None)
+            self._run.end(answer=last.to_text() if last else None)

@@ -3,13 +3,27 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage, ChatMessage, ToolMessage, convert_to_messages
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    ChatMessage,
+    ToolMessage,
+    convert_to_messages,
+    convert_to_openai_messages,
+)
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.types import Command
-from pydantic import BaseModel
 
 from tracegym.adapters.episodes import task_of
-from tracegym.adapters.values import json_text, json_value, named_tool, response_format_of, sampling_of
+from tracegym.adapters.values import (
+    answer_of,
+    choice_of,
+    json_text,
+    json_value,
+    native_format_of,
+    response_format_of,
+    sampling_of,
+)
 from tracegym.core.message import Message
 from tracegym.core.step import Request
 from tracegym.core.task import Task
@@ -23,7 +37,16 @@ _ROLES = {
     "system": "system",
 }
 #: Providers repeat these in a message's content; they are read from its other fields.
-_NOT_CONTENT = {"tool_use", "tool_call", "invalid_tool_call", "function_call", "thinking", "reasoning"}
+_NOT_CONTENT = {
+    "tool_use",
+    "tool_call",
+    "invalid_tool_call",
+    "function_call",
+    "input_json_delta",
+    "thinking",
+    "redacted_thinking",
+    "reasoning",
+}
 
 
 def message_of(message: BaseMessage, raw_arguments: Mapping[str, str] | None = None) -> Message:
@@ -65,12 +88,14 @@ def request_of(
 ) -> Request:
     """`given` is what the model class reports of the call; the metadata has what every class must report."""
     standard = {name: metadata.get(f"ls_{name}") for name in ("temperature", "max_tokens", "stop")}
+    given = {**(given.get("model_kwargs") or {}), **given}
     by_openai = "openai" in str(given.get("_type"))
     return Request(
         messages=[message_of(message) for message in messages],
         tools=[_tool_of(tool) for tool in given.get("tools") or []],
-        tool_choice=_choice_of(given.get("tool_choice")),
-        response_format=response_format_of(given.get("response_format"), by_openai=by_openai),
+        tool_choice=choice_of(given.get("tool_choice")),
+        response_format=response_format_of(given.get("response_format"), by_openai=by_openai)
+        or native_format_of(given),
         sampling=sampling_of(standard | {name: each for name, each in given.items() if each is not None}),
     )
 
@@ -80,20 +105,6 @@ def _tool_of(tool: Any) -> Any:
     if isinstance(tool, Mapping) and ("type" in tool or not tool.keys() & {"name", "title", "toolSpec"}):
         return json_value(tool)
     return json_value(convert_to_openai_tool(tool))
-
-
-def _choice_of(choice: Any) -> Any:
-    if isinstance(choice, Mapping):
-        if choice.get("type") == "tool":
-            return named_tool(choice["name"])
-        if choice.get("type") not in ("auto", "any", "none"):
-            return json_value(choice)
-        choice = choice["type"]
-    if choice is True or choice == "any":
-        return "required"
-    if not choice:
-        return None
-    return choice if choice in ("auto", "none", "required") else named_tool(str(choice))
 
 
 def messages_in(state: Any) -> list[Any]:
@@ -124,15 +135,33 @@ def task_in(inputs: Any) -> Task | None:
     if not messages:
         return task_of(structured=json_value(inputs))
     asked = [message for message in messages if message.type == "human"]
-    return task_of(str(asked[-1].text)) if asked else None
+    prompt = str(asked[-1].text) if asked else ""
+    rest = {} if isinstance(inputs, list) else _without_messages(inputs)
+    if not rest and len(messages) == 1 and asked and not message_of(asked[0]).attachments:
+        return task_of(prompt)
+    plain = convert_to_openai_messages(messages)  # without ids, which differ between runs of one task
+    return task_of(prompt, json_value(plain if isinstance(inputs, list) else {**rest, "messages": plain}))
+
+
+def _without_messages(state: Any) -> dict[str, Any]:
+    if isinstance(state, BaseMessage):
+        return {}
+    fields = state if isinstance(state, Mapping) else vars(state)
+    return {name: value for name, value in fields.items() if name != "messages"}
 
 
 def answer_in(outputs: Any) -> str | None:
     if outputs is None or isinstance(outputs, str):
         return outputs
-    if isinstance(outputs, Mapping) and (structured := outputs.get("structured_response")) is not None:
-        return structured.model_dump_json() if isinstance(structured, BaseModel) else json_text(structured)
+    if isinstance(outputs, Mapping):
+        # The second is a model's structured output with `include_raw`.
+        field = "parsed" if outputs.keys() == {"raw", "parsed", "parsing_error"} else "structured_response"
+        if outputs.get(field) is not None:
+            return answer_of(outputs[field])
     messages = messages_in(outputs)
-    if messages and isinstance(messages[-1], BaseMessage):
-        return None if messages[-1].type == "human" else str(messages[-1].text)
-    return json_text(outputs)
+    if not (messages and isinstance(messages[-1], BaseMessage)):
+        return answer_of(outputs)
+    if messages[-1].type != "human":
+        return str(messages[-1].text)
+    rest = _without_messages(outputs) if isinstance(outputs, Mapping) else None
+    return json_text(rest) if rest else None

@@ -6,13 +6,15 @@ from uuid import UUID
 from langchain_core.messages import BaseMessage, HumanMessage
 from langchain_core.outputs import LLMResult
 from langchain_core.runnables import Runnable, RunnableBinding, ensure_config
-from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
-from langgraph.errors import GraphBubbleUp, ParentCommand
+from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent, GraphResumeEvent
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 from langgraph.pregel import Pregel
 
 from tracegym.adapters.langchain.conversion import answer_in, request_of, task_in
+from tracegym.adapters.langchain.pauses import PAUSED
 from tracegym.adapters.langchain.tree import Span, Tree
-from tracegym.adapters.runs import Run, enclosing, guarded, run_finders
+from tracegym.adapters.runs import Run, enclosing, guarded, run_finders, standing_down
 from tracegym.adapters.values import json_text
 from tracegym.core.episode import Sink
 from tracegym.core.errors import InputError
@@ -21,7 +23,6 @@ from tracegym.core.message import ToolCall
 #: Unfinished spans, shared by all handlers. Several hear each event when an agent is recorded twice or runs
 #: inside another recorded agent: the first to hear it records it.
 _spans: dict[UUID, Span] = {}
-_PAUSED = "The graph was interrupted, and waits to be resumed."
 
 
 def record(agent: Any, sink: Sink) -> Any:
@@ -31,7 +32,9 @@ def record(agent: Any, sink: Sink) -> Any:
     run_finders.add(_calling_run)
     handler = _Handler(sink)
     if isinstance(agent, Pregel):
-        return agent.with_config(callbacks=[handler])
+        saver = agent.checkpointer
+        edits = [_EditedStates(saver)] if isinstance(saver, BaseCheckpointSaver) else []
+        return agent.with_config(callbacks=[handler, *edits])
     # On anything else with_config would replace the callbacks that it has or inherits.
     return RunnableBinding(bound=agent, config_factories=[lambda _: {"callbacks": [handler]}])
 
@@ -41,6 +44,30 @@ def _calling_run() -> Run | None:
     parent = getattr(ensure_config().get("callbacks"), "parent_run_id", None)
     span = _spans.get(parent) if parent else None
     return span.tree.run if span else None
+
+
+def _tree_of(run_id: UUID | None) -> Tree | None:
+    """The tree that has this root."""
+    span = _spans.get(run_id) if run_id else None
+    return span.tree if span and span.tree.root == run_id else None
+
+
+class _EditedStates(GraphCallbackHandler):
+    """Finds the pause behind `update_state`. Not inline: an async checkpointer answers only other threads."""
+
+    ignore_agent = ignore_chain = ignore_chat_model = ignore_custom_event = True
+    ignore_llm = ignore_retriever = ignore_retry = True
+
+    def __init__(self, saver: BaseCheckpointSaver[Any]) -> None:
+        self._saver = saver
+
+    def __deepcopy__(self, memo: Any) -> "_EditedStates":
+        return self
+
+    def on_resume(self, event: GraphResumeEvent) -> None:
+        if tree := _tree_of(event.run_id):
+            with guarded("a resumption"):
+                tree.pauses.resume_before_edits(event, self._saver)
 
 
 class _Handler(GraphCallbackHandler):
@@ -55,20 +82,24 @@ class _Handler(GraphCallbackHandler):
 
     def _open(self, event: dict[str, Any], inputs: Any = None) -> Span | None:
         """The new span, or None if another handler has it. One whose parent is unknown begins a run."""
-        run_id = event["run_id"]
+        run_id, metadata = event["run_id"], event.get("metadata") or {}
         if known := _spans.get(run_id):
-            known.tree.run.episode.also_write_to(self._sink)
+            known.tree.run.also_write_to(self._sink)
             return None
         if parent := _spans.get(event.get("parent_run_id") or run_id):
             tree = parent.tree
-            tree.run.episode.also_write_to(self._sink)
+            tree.run.also_write_to(self._sink)
+            if event["parent_run_id"] == tree.root:
+                tree.pauses.node_started(metadata)
+        elif standing_down():
+            return None
         else:
             task = None
             with guarded("the input of a run"):
                 task = task_in(inputs)
-            tree = Tree(Run(enclosing(), [self._sink], task), run_id)
+            tree = Tree(Run(enclosing(), [self._sink], task), run_id, metadata)
         tree.spans.add(run_id)
-        span = _spans[run_id] = Span(tree, event.get("metadata") or {}, heard_by=self)
+        span = _spans[run_id] = Span(tree, metadata, heard_by=self)
         return span
 
     def _close(
@@ -81,8 +112,8 @@ class _Handler(GraphCallbackHandler):
         for left in list(tree.spans):  # a cancelled span may never report its end
             _spans.pop(left, None)
         tree.flush()
-        if tree.paused or (isinstance(error, GraphBubbleUp) and not isinstance(error, ParentCommand)):
-            tree.run.end("paused", error=_PAUSED)
+        if tree.pauses.close(error):
+            tree.run.end("paused", error=PAUSED)
         elif error is not None and not isinstance(error, ParentCommand):
             tree.run.close(error)
         else:
@@ -101,8 +132,10 @@ class _Handler(GraphCallbackHandler):
                 span.tree.node_returned(span, outputs)
             self._close(span, run_id, outputs)
 
-    def on_chain_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+    def on_chain_error(self, error: BaseException, *, run_id: UUID, **event: Any) -> None:
         if span := _spans.pop(run_id, None):
+            if isinstance(error, GraphInterrupt) and event.get("parent_run_id") == span.tree.root:
+                span.tree.pauses.node_interrupted(span.metadata)
             self._close(span, run_id, error=error)
 
     on_llm_error = on_retriever_error = on_chain_error
@@ -114,13 +147,22 @@ class _Handler(GraphCallbackHandler):
         self.on_chain_end(documents, **event)
 
     def on_interrupt(self, event: GraphInterruptEvent) -> None:
-        if event.run_id and (span := _spans.get(event.run_id)) and span.tree.root == event.run_id:
-            span.tree.paused = True
+        if tree := _tree_of(event.run_id):
+            tree.pauses.graph_interrupted(event)
+
+    def on_resume(self, event: GraphResumeEvent) -> None:
+        if tree := _tree_of(event.run_id):
+            with guarded("a resumption"):
+                tree.pauses.graph_resumed(event)
 
     def on_chat_model_start(self, serialized: Any, messages: list[list[BaseMessage]], **event: Any) -> None:
         with guarded("a model call"):
             if span := self._open(event, messages[0]):
-                given = event.get("invocation_params") or {}
+                span.tree.run.begin()
+                # ChatAnthropic reports its own stop sequences only here.
+                stop = ((serialized or {}).get("kwargs") or {}).get("stop_sequences")
+                given = dict(event.get("invocation_params") or {})
+                given["stop"] = given.get("stop") or stop
                 names = (span.metadata.get("ls_model_name"), given.get("model"), given.get("_type"))
                 span.model = str(next(filter(None, names), ""))
                 span.request = request_of(messages[0], given, span.metadata)
@@ -146,6 +188,7 @@ class _Handler(GraphCallbackHandler):
     def on_tool_start(self, serialized: Any, input_str: str, **event: Any) -> None:
         with guarded("a tool call"):
             if span := self._open(event, input_str):
+                span.tree.run.begin()
                 arguments = input_str if event.get("inputs") is None else json_text(event["inputs"])
                 call = ToolCall(
                     id=event.get("tool_call_id") or "", name=serialized["name"], arguments=arguments

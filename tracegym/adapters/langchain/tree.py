@@ -12,6 +12,7 @@ from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.outputs import LLMResult
 
 from tracegym.adapters.langchain.conversion import message_of, messages_in
+from tracegym.adapters.langchain.pauses import Pauses
 from tracegym.adapters.runs import Run
 from tracegym.adapters.values import finish_reason_of, json_text
 from tracegym.core.errors import describe
@@ -51,10 +52,10 @@ class Span:
 
 
 class Tree:
-    def __init__(self, run: Run, root: UUID) -> None:
+    def __init__(self, run: Run, root: UUID, metadata: Mapping[str, Any]) -> None:
         self.run, self.root = run, root
         self.spans: set[UUID] = set()
-        self.paused = False
+        self.pauses = Pauses(run, metadata)
         self._lock = threading.RLock()
         #: Calls that have no result yet.
         self._asked: dict[tuple[str, str], ToolCall] = {}
@@ -89,6 +90,7 @@ class Tree:
         )
         with self._lock:
             self._asked |= {span.key(call.id): call for call in output.tool_calls}
+            self.pauses.asked_again(output.tool_calls)
         self.run.episode.add_step(step)
         return output.content
 
@@ -107,7 +109,7 @@ class Tree:
             content, failed = output if isinstance(output, str) else json_text(output), False
         with self._lock:
             self._asked.pop(span.key(span.call.id), None)
-        self.run.episode.add_tool_result(_result(span, span.call, content, failed, span.seconds))
+            self._add(_result(span, span.call, content, failed, span.seconds))
 
     def tool_raised(self, span: Span, error: Exception) -> None:
         assert span.call is not None
@@ -121,22 +123,26 @@ class Tree:
     def node_returned(self, span: Span, outputs: Any) -> None:
         """Results that no tool returned: a handled error, an unknown tool, a refusal by middleware."""
         with self._lock:
-            if not self._asked:
+            if not (self._asked or self.pauses.unanswered):
                 return
             newest = takewhile(lambda each: isinstance(each, ToolMessage), reversed(messages_in(outputs)))
             for message in reversed(list(newest)):
                 key = span.key(message.tool_call_id)
-                if call := self._asked.pop(key, None):
+                if call := self._asked.pop(key, None) or self.pauses.unanswered.get(message.tool_call_id):
                     raised, content = self._raised.pop(key, None), message_of(message).content or ""
                     failed = raised is not None or message.status == "error"
                     result = _result(span, call, content, failed, raised.seconds if raised else None)
-                    self.run.episode.add_tool_result(result)
+                    self._add(result)
 
     def flush(self) -> None:
         """Record the errors that nothing handled."""
         with self._lock:
             for key in list(self._raised):
-                self.run.episode.add_tool_result(self._raised.pop(key))
+                self._add(self._raised.pop(key))
+
+    def _add(self, result: ToolResult) -> None:
+        if self.pauses.is_new(result):
+            self.run.episode.add_tool_result(result)
 
 
 def _result(span: Span, call: ToolCall, content: str, failed: bool, seconds: float | None) -> ToolResult:

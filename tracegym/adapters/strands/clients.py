@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from tracegym.adapters.calls import ModelCall, calling_run
 from tracegym.adapters.runs import Run
-from tracegym.adapters.strands.conversion import Reply, model_name, request_of
+from tracegym.adapters.strands.conversion import Reply, as_enforced, model_name, request_of
 from tracegym.adapters.watching import watch
 from tracegym.core.message import Message
 
@@ -35,6 +35,7 @@ class _CallWatcher(ModelCall):
         }
         self._request = request_of(model, given["messages"], given)
         self._model, self._reply = model_name(model), Reply()
+        self._structured = given.get("structured_output_model") is not None
 
     def see(self, item: Any) -> None:
         if isinstance(parsed := item.get("output"), BaseModel):
@@ -48,4 +49,7 @@ class _CallWatcher(ModelCall):
         reply = self._reply
         if reply.stopped:
             fields = {"model": self._model, "finish_reason": reply.finish_reason, "usage": reply.usage}
-            self.add_step(self._request, reply.message, **fields)
+            request = self._request
+            if self._structured:
+                request = as_enforced(request, reply.message)
+            self.add_step(request, reply.message, **fields)

@@ -3,17 +3,21 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from tracegym.adapters.episodes import task_of
 from tracegym.adapters.values import (
+    choice_of,
     descends_from,
     finish_reason_of,
     json_text,
     json_value,
     named_tool,
+    native_format_of,
     response_format_of,
     sampling_of,
 )
 from tracegym.core.message import Message, ToolCall
 from tracegym.core.step import Request, Usage
+from tracegym.core.task import Task
 from tracegym.core.wire import read_message
 
 Block = Mapping[str, Any]
@@ -36,10 +40,31 @@ def request_of(model: Any, messages: Sequence[Block], given: Mapping[str, Any]) 
         messages=[Message(role="system", content=each["text"]) for each in system if each.get("text")]
         + history,
         tools=[_tool_of(spec) for spec in given.get("tool_specs") or []],
-        tool_choice=settings.get("tool_choice") or _choice_of(given.get("tool_choice")),
-        response_format=response_format_of(wanted, by_openai=by_openai),
+        tool_choice=choice_of(settings.get("tool_choice")) or _choice_of(given.get("tool_choice")),
+        response_format=response_format_of(wanted, by_openai=by_openai) or native_format_of(settings),
         sampling=sampling_of(settings),
     )
+
+
+def as_enforced(request: Request, output: Message) -> Request:
+    """Strands offers a client both a forced tool and a schema. The reply shows which of them it used."""
+    if output.tool_calls or not (output.content or "").lstrip().startswith("{"):
+        return request.model_copy(update={"response_format": None})
+    return request.model_copy(update={"tool_choice": "none" if request.tools else None})
+
+
+def task_in(given: Any) -> Task | None:
+    """A prompt is text, content blocks or whole messages. More than text is kept whole, as `input`."""
+    if not isinstance(given, list):
+        return task_of(given) if isinstance(given, str) else None
+    items = [each for each in given if isinstance(each, dict)]
+    asked = [each.get("content", []) for each in items if each.get("role") == "user"]
+    blocks = asked[-1] if asked else items
+    if (not asked or len(items) == 1) and all(each.keys() <= {"text", "cachePoint"} for each in blocks):
+        return task_of(text_of(blocks))
+    # A message's other fields differ between runs of one task.
+    whole = [{"role": each["role"], "content": each["content"]} if "role" in each else each for each in items]
+    return task_of(text_of(blocks), json_value(whole))
 
 
 def text_of(blocks: Sequence[Block]) -> str:
@@ -76,9 +101,11 @@ class Reply:
         if "messageStop" in event:
             self.stopped, self.finish_reason = True, finish_reason_of(event["messageStop"].get("stopReason"))
         if usage := event.get("metadata", {}).get("usage"):
-            self.usage = Usage(
-                prompt_tokens=usage.get("inputTokens") or 0, completion_tokens=usage.get("outputTokens") or 0
-            )
+            prompt, completion = usage.get("inputTokens") or 0, usage.get("outputTokens") or 0
+            cached = (usage.get("cacheReadInputTokens") or 0) + (usage.get("cacheWriteInputTokens") or 0)
+            if usage.get("totalTokens") == prompt + cached + completion:  # Anthropic counts these apart
+                prompt += cached
+            self.usage = Usage(prompt_tokens=prompt, completion_tokens=completion)
 
     @property
     def message(self) -> Message:

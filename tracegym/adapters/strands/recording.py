@@ -2,7 +2,7 @@
 
 Hooks do not say how a run failed, and middleware sees a request before Strands has finished changing it and
 a reply after its arguments were parsed. So `stream_async`, through which every run goes, and the model's
-`stream` are watched on the objects themselves. `agent.messages` is never read: it is trimmed.
+`stream` are watched on the objects themselves. No step is read from `agent.messages`: it is trimmed.
 """
 
 from collections.abc import Hashable, Iterable
@@ -17,11 +17,12 @@ from strands.multiagent.base import MultiAgentBase, MultiAgentResult, Status
 from strands.types.tools import AgentTool
 
 from tracegym.adapters.calls import calling_run
-from tracegym.adapters.episodes import place_of, task_of
 from tracegym.adapters.reach import reachable, referred_to_by
-from tracegym.adapters.runs import Run, current_run, enclosing, guarded
+from tracegym.adapters.runs import Run, current_run, enclosing, guarded, standing_down
+from tracegym.adapters.stores import place_of
+from tracegym.adapters.strands import pauses
 from tracegym.adapters.strands.clients import watch_client
-from tracegym.adapters.strands.conversion import text_of
+from tracegym.adapters.strands.conversion import task_in, text_of
 from tracegym.adapters.values import json_text
 from tracegym.adapters.watching import setting, watch
 from tracegym.core.episode import Sink
@@ -76,31 +77,28 @@ class _Runs:
 
     def __call__(self, agent: Any, arguments: dict[str, Any]) -> "_RunWatcher | None":
         within = enclosing()
-        if not self.sinks and not isinstance(within, Run):
+        if standing_down() or not (self.sinks or isinstance(within, Run)):
             return None
-        task = task_of(_prompt_of(arguments.get("prompt", arguments.get("task"))))
+        given = arguments.get("prompt", arguments.get("task"))
+        resumes = pauses.is_resumption(given)
+        task = None if resumes else task_in(given)
         run = Run(within, list(self.sinks.values()), task, getattr(agent, "name", ""))
+        if resumes and run.root is run:
+            with guarded("a resumption"):
+                run.resume([pauses.key_of(agent)])
+        run.begin()
         with guarded(f"the parts of {type(agent).__name__}"):  # they may have changed since the last run
             if isinstance(agent, Agent):
                 watch_client(agent.model)
             for part in reachable(agent, (Agent, MultiAgentBase, AgentTool), _held_by):
                 if not isinstance(part, AgentTool):
                     _watch_runs(part)
-        return _RunWatcher(run)
-
-
-def _prompt_of(given: Any) -> str:
-    """A prompt is text, content blocks or whole messages."""
-    if not isinstance(given, list):
-        return given if isinstance(given, str) else ""
-    blocks = [each for each in given if isinstance(each, dict)]
-    asked = [each.get("content", []) for each in blocks if each.get("role") == "user"]
-    return text_of(asked[-1] if asked else blocks)
+        return _RunWatcher(run, agent)
 
 
 class _RunWatcher:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, agent: Any) -> None:
+        self._run, self._agent = run, agent
 
     def inside(self) -> Any:
         return setting(current_run, self._run)
@@ -118,10 +116,15 @@ class _RunWatcher:
     def close(self, error: BaseException | None) -> None:
         self._run.close(error)
 
+    def _pause(self, cause: str) -> None:
+        with guarded("a pause"):
+            self._run.wait_for([pauses.key_of(self._agent)])
+        self._run.end("paused", error=cause)
+
     def _end_agent(self, result: AgentResult) -> None:
         cause = f"Strands stopped the run: {result.stop_reason}."
         if result.stop_reason in ("interrupt", "checkpoint"):
-            self._run.end("paused", error=cause)
+            self._pause(cause)
         elif result.stop_reason == "cancelled":
             self._run.end("interrupted", error=cause)
         elif result.stop_reason.startswith("limit_"):
@@ -131,7 +134,7 @@ class _RunWatcher:
 
     def _end_team(self, result: MultiAgentResult) -> None:
         if result.status is Status.INTERRUPTED:
-            self._run.end("paused", error="Strands stopped the run: interrupt.")
+            self._pause("Strands stopped the run: interrupt.")
         elif result.status is Status.FAILED:
             failed = [
                 f"{name}: {node}" for name, node in result.results.items() if node.status is Status.FAILED

@@ -77,6 +77,23 @@ def test_a_blocked_call_gets_an_error_and_every_later_request_holds_it(framework
     assert "tracegym" not in json.dumps([step.tools for step in run.steps])
 
 
+@blocks
+def test_a_blocked_turn_stays_in_a_trimmed_history_and_out_of_another_conversation():
+    desk = Desk()
+
+    def script(request):
+        last = request.messages[-1].content
+        return call("refund", order=1) if last == "Pay." else say("Sorry.")
+
+    def run(ctx):
+        model = ctx.model("langchain").bind_tools([desk.refund])
+        model.invoke([("user", "Hello."), ("assistant", "Hello."), ("user", "Pay.")])
+        model.invoke([("user", "Pay."), ("assistant", "Sorry."), ("user", "Why?")])
+        return model.invoke([("user", "Sing."), ("assistant", "Sorry."), ("user", "Why?")])
+
+    assert [told(step) for step in episode(desk, script, run).steps] == [[], [BLOCKED], [BLOCKED], []]
+
+
 @each_framework
 def test_a_live_tool_runs_and_is_recorded(framework):
     desk = Desk()

@@ -82,6 +82,31 @@ def test_a_live_tool_really_runs_though_it_has_a_recorded_result(framework):
     ]
 
 
+@pytest.mark.filterwarnings("ignore:.*crashed in every episode")
+@each_framework
+def test_a_live_tools_failure_is_recorded_once(framework):
+    def refund(order: int) -> str:
+        """Pay an order back."""
+        raise OSError("The bank is shut.")
+
+    [failure] = episode(Desk(), REFUND, wrapping(framework, refund), live_tools="refund").tool_results
+    assert (failure.is_error, failure.source) == (True, "live")
+    assert "The bank is shut." in failure.content
+
+
+@pytest.mark.parametrize("framework", [*FRAMEWORKS, "plain"])
+def test_a_stock_agent_is_offered_the_recorded_tools(framework):
+    parameters = {"type": "object", "properties": {"order": {"type": "integer"}}, "required": ["order"]}
+    schema = {
+        "type": "function",
+        "function": {"name": "refund", "description": "Pay.", "parameters": parameters},
+    }
+    desk = Desk(result("refund", "as recorded", order=1))
+    desk.recorded_tools = lambda _: [schema]
+    run = episode(desk, REFUND, framework)
+    assert (run.steps[0].tools[-1], told(run.steps[1])) == (schema, ["as recorded"])
+
+
 def test_a_misspelt_live_tool_is_reported_and_nothing_runs():
     desk = Desk()
     with pytest.warns(TracegymWarning, match="names refnud.*It had: refund, status"):

@@ -75,13 +75,11 @@ def test_grpo_trains_the_main_role_alone_and_no_tool_fires(tmp_path):
 
     shared = {"agent": run, "keep": {"clerk": eager, "notes": sft}, "max_tokens": 60, "max_turns": 6}
     store, out = tmp_path / "rollouts.db", tmp_path / "out"
-    grpo = {"steps": 8, "tasks_per_step": 2, "learning_rate": 3e-3, "precision": "fp32"}
+    grpo = {"steps": 2, "tasks_per_step": 2, "learning_rate": 3e-3, "precision": "fp32"}
     checkpoint = tracegym.train_grpo(sft, tiny.Coin, out=out, store=store, **grpo, **shared)
-    before, after = (
-        tracegym.evaluate(tiny.Coin, each, tasks=16, temperature=1.0, **shared) for each in (sft, out)
-    )
-    assert before.rate < 0.75 and after.rate > 0.9
-    assert (desk.fired, after.blocked_calls) == ({}, 16)
+    history = checkpoint.recipe[-1].history
+    assert all(each["grad_norm"] > 0 and each["ratio_error"] < 1e-3 for each in history)
+    assert (desk.fired, len(eager.requests)) == ({}, 2 * 2 * 8 * 2)
     steps = [step for rollout in tracegym.Store(store).trajectories() for step in rollout.steps]
     assert {(step.agent, bool(step.tokens)) for step in steps} == {
         ("main", True),

@@ -6,12 +6,12 @@ Its bytecode is held against short lists of what is harmless. Anything else is t
 import builtins
 import dis
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import CodeType
 from typing import Any
 
-import tracegym
 from tracegym.core.context import Context, current
 
 #: All that it may take from an object: ways to run an agent, and to read its result.
@@ -20,7 +20,7 @@ _ATTRIBUTES = {
     *("prompt", "messages", "message", "content", "text", "to_text", "to_model_text", "structured_output"),
     *("model_dump", "model_dump_json", "get", "join", "strip", "lower", "upper", "Agent"),
 }
-_HARMLESS = (str, int, len, list, dict, isinstance, Exception, tracegym, current)
+_HARMLESS = (str, int, len, list, dict, isinstance, Exception)
 _WRITES = ("IMPORT_", "DELETE_", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL")
 
 
@@ -42,7 +42,8 @@ def only_delegates(function: Any, is_agent: Callable[[Any], bool], is_part: Call
             outside.append(function.__globals__.get(step.argval, getattr(builtins, step.argval, None)))
         elif step.opcode in dis.hasname:
             attributes.add(step.argval)
-    contexts = [each for each in outside if type(each) is Context or each is tracegym or each is current]
+    package = sys.modules["tracegym"]
+    contexts = [each for each in outside if type(each) is Context or each is package or each is current]
     agents = [each for each in outside if is_agent(each)]
     known = {id(each) for each in (*contexts, *agents, *_HARMLESS)}
     return (

@@ -27,19 +27,21 @@ class _Kept(str):
 
 
 def _kept_roles(given: Any) -> list[_Kept]:
+    pairs: list[tuple[Any, Any]]
     if isinstance(given, Mapping):
         pairs = list(given.items())
     else:
         pairs = [str(each).partition("=")[::2] for each in _several(given)]
     kept: dict[str, _Kept] = {}
     for role, model in pairs:
-        role, model = str(role).strip(), model.strip() if isinstance(model, str) else model
-        if not role or not model:
+        role = str(role).strip()
+        name = model.name if hasattr(model, "complete") else str(model or "").strip()
+        if not role or not name:
             raise ValueError("write ROLE=SPEC, as in reviewer=litellm:openai/gpt-4o")
         if role in kept:
             raise ValueError(f"the role {role} is named twice")
-        entry = kept[role] = _Kept(f"{role}={model.name if hasattr(model, 'complete') else model}")
-        entry.role, entry.model = role, model
+        entry = kept[role] = _Kept(f"{role}={name}")
+        entry.role, entry.model = role, name if isinstance(model, str) else model
     return list(kept.values())
 
 

@@ -69,7 +69,7 @@ def open_agent(spec: str | Callable[..., Any]) -> Adapter | AgentFunction:
         return open_adapter(spec)
     name = spec if isinstance(spec, str) else name_of(spec)
     try:
-        made = load_reference(spec) if isinstance(spec, str) else spec
+        made: Any = load_reference(spec) if isinstance(spec, str) else spec
     except SystemExit as error:
         raise InputError(
             f"Cannot load {name}: it exits on import. Put its script under `__main__`."

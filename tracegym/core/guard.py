@@ -55,7 +55,7 @@ class Guard:
         return OwnTool(name, parameters, name in self.live, self.session, self._recorded)
 
     def refuse_original(self, name: str) -> None:
-        """For an adapter that sees an unwrapped tool start. Raises if it is about to serve the model's call."""
+        """For an adapter that sees an unwrapped tool start. Raises if the model's call is why."""
         if name in self._own and name not in self.live and self.session.calls.waits_for(name):
             remedy = "Give the tools that ctx.tools returned to the ToolNode, too."
             raise self.session.stop(InputError(f"The agent was about to run the unwrapped {name}. {remedy}"))
@@ -100,9 +100,8 @@ class _Role:
     kept: Model | None
     by_description: bool = False
 
-    @property
-    def name(self) -> str:
-        return (self.kept or self.guard.session).name
+    def __post_init__(self) -> None:
+        self.name = (self.kept or self.guard.session).name
 
     async def complete(self, request: Request) -> Step:
         guard, session = self.guard, self.guard.session

@@ -4,6 +4,7 @@ import difflib
 import threading
 from collections import Counter
 from collections.abc import Collection, Sequence
+from string import digits
 
 from tracegym.core.errors import InputError, TracegymError, warn
 from tracegym.core.trajectory import Trajectory
@@ -68,7 +69,9 @@ class Usage:
         roles = sorted(self.roles)
         for role in sorted(set(kept) - self.roles):
             fault = f"--keep names the role {role}, which {name} never asked ctx.model for."
-            others = {each.casefold(): each for each in roles if each not in kept}
+            # reviewer1 is no misspelling of reviewer2.
+            unlike = [each for each in roles if each.rstrip(digits) != role.rstrip(digits)]
+            others = {each.casefold(): each for each in unlike if each not in kept}
             if close := difflib.get_close_matches(role.casefold(), others, n=1, cutoff=0.75):
                 raise InputError(f"{fault} Did you mean {others[close[0]]}?")
             self._warn_once(f"{fault} It asked for: {', '.join(roles) or 'none'}.", f"{role}=")

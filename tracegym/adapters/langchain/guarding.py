@@ -69,7 +69,8 @@ def as_tool(given: Any) -> BaseTool:
         return given
     try:
         if callable(given) and not inspect.isclass(given):
-            return tool(given)
+            made: BaseTool = tool(given)
+            return made
     except (TypeError, ValueError, AttributeError) as error:
         raise InputError(f"LangChain cannot make a tool of {given!r}: {describe(error)}") from error
     raise InputError(f"{given!r} is not a LangChain tool. Give a function or a BaseTool.")

@@ -1,0 +1,10 @@
+import pytest
+
+from tests.test_docs import blocks
+
+
+@pytest.mark.filterwarnings("error::tracegym.TracegymWarning")
+@pytest.mark.parametrize("block", blocks("docs/agent-function.md", "python"))
+def test_the_examples_print_what_they_say(block, capsys):
+    exec(block, {"__name__": "manual"})
+    assert capsys.readouterr().out == block.rpartition("# ")[2]

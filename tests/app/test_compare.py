@@ -170,6 +170,12 @@ def test_a_benchmark_with_choices_and_no_label_method_gets_its_labels_from_the_v
     assert tracegym.evaluate("minictf", "expert", tasks=1).confusion is None
 
 
+def test_a_quiz_whose_tasks_each_have_their_own_options_gets_no_table():
+    tasks = [Task(id=str(number), choices=[f"{number}a", f"{number}b"]) for number in range(51)]
+    runs = [Trajectory(id=t.id, task=t, score=Score(outcome=1, answer=t.choices[0])) for t in tasks]
+    assert (len(Evaluation.of(runs[:50]).confusion), Evaluation.of(runs).confusion) == (50, None)
+
+
 def test_unrecorded_and_blocked_calls_are_counted_by_tool(capsys):
     sources = [("lookup", "unrecorded")] * 2 + [
         ("lock\x1b", "blocked"),
@@ -190,3 +196,35 @@ def test_the_manuals_code_runs_and_its_commands_parse():
     for page in ("docs/evaluation.md", "docs/data.md"):
         for line in blocks(page, "bash")[0].splitlines():
             assert run(line.removeprefix("tracegym ") + " --help").exit_code == 0, line
+
+
+def test_ids_pair_however_their_accents_are_composed():
+    runs = [
+        Evaluation.of([in_split("test", 0).model_copy(update={"task": Task(id=id)})])
+        for id in ("caf\u00e9", "cafe\u0301")
+    ]
+    assert tracegym.compare(*runs).tasks == 1
+
+
+def test_tasks_whose_input_is_not_json_can_be_compared():
+    inputs = [[{"db": object()}, {1: "a", "b": 2}, {*numbers}] for numbers in ((0, 8), (8, 0))]
+    runs = [
+        [
+            Trajectory(id="r", task=Task(id=str(at), input=each), score=Score(outcome=1))
+            for at, each in enumerate(side)
+        ]
+        for side in inputs
+    ]
+    assert tracegym.compare(*map(Evaluation.of, runs)).tasks == 3
+
+
+def test_runs_that_stopped_for_a_person_are_named_among_the_unsolved(capsys):
+    paused = in_split("test", 0, status="paused", error="It waits.", score=Score(outcome=0))
+    print_evaluation(Evaluation.of([paused]), as_json=False)
+    assert "1 paused, counted as unsolved. The first: It waits." in capsys.readouterr().out
+
+
+def test_eval_writes_where_compare_reads_under_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    tracegym.evaluate(f"store:{store_of('s.db', [in_split('test', 0)])}", "recorded", out="~/a.json")
+    assert tracegym.compare("~/a.json", tmp_path / "home/a.json").tasks == 1

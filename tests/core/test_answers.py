@@ -80,3 +80,14 @@ def test_labels_are_choices_only_when_they_are_few_and_repeat():
     assert choices_among(["b", "A", "a.", "B"]) == ["A", "b"]
     assert choices_among(["a", "b", "c", "a"]) is None
     assert choices_among([str(number % 31) for number in range(310)]) is None
+
+
+def test_a_field_named_as_the_answer_wins_over_a_constant_one_that_hits_more_often():
+    seen = [(f'{{"verdict": "{said}", "confidence": "high"}}', "high") for said in ("high", "high", "low")]
+    assert answer_field(seen) == ("verdict",)
+    assert not matches(seen[2][0], "high", ["low", "high"], answer_field(seen))
+
+
+def test_full_width_letters_are_the_same_label_and_a_power_is_no_digit():
+    assert matches("low", "\uff2c\uff4f\uff57")
+    assert not matches("2²", "22")

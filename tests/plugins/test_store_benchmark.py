@@ -179,7 +179,7 @@ def test_eval_runs_the_whole_test_split_without_a_warning(spec, recwarn):
 
 
 def test_a_jsonl_trace_is_read_and_neither_kind_is_changed(spec, tmp_path):
-    made = spec(map(recording, range(20)))
+    made = spec(map(recording, range(30)))
     tracegym.collect("minictf", "expert", store=tmp_path / "t.jsonl", tasks=3)
     before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
     assert tracegym.evaluate(f"store:{tmp_path}/t.jsonl", "recorded", split="train").solved == 3
@@ -212,3 +212,13 @@ def test_a_verifier_of_ones_own_is_given_the_label_and_leaves_the_benchmark_alon
     for bad, message in [("begins", "Write module:function"), ("json:loads", r"\(task, answer, label\)")]:
         with pytest.raises(InputError, match=message):
             with_verifier(benchmark, bad)
+
+
+@pytest.mark.parametrize("same", ["id", "prompt"])
+@pytest.mark.parametrize(("hashed", "given"), [("test", "train"), ("train", "test")])
+def test_a_task_that_later_comes_with_a_split_on_the_other_side_is_left_out(spec, same, hashed, given):
+    first = next(run for run in map(recording, range(30)) if Splits().of(run.task) == hashed)
+    task = Task(**{"id": "new", "prompt": "New", "split": given, same: getattr(first.task, same)})
+    benchmark = open_benchmark(spec([first, recording(0, 1, task=task)]))
+    assert benchmark.left_out == {"with the id or content of a task in another split": 1}
+    assert [each.prompt for each in benchmark.tasks(given, 0)] == [task.prompt]

@@ -97,3 +97,12 @@ def test_a_jsonl_trace_is_refused_with_the_way_to_do_it(tmp_path):
     play(open_recorder(tmp_path / "t.jsonl"), run("a"))
     result = traces("delete", "a", "--store", tmp_path / "t.jsonl")
     assert result.exit_code == 2 and "traces merge" in result.stderr and "text stays" in result.stderr
+
+
+def test_deleting_a_run_names_the_task_whose_rollouts_repeat_its_text(store, tmp_path):
+    task = secret().task.model_copy(update={"split": "test", "recorded_in": "SECRET-run"})
+    store.add(investigation("rollout", task=task))
+    with pytest.warns(TracegymWarning, match="delete by --task: 'SECRET-task'"):
+        assert store.delete("SECRET-run") == 1
+    assert store.delete(task="SECRET-task") == 1
+    assert holders(tmp_path) == []

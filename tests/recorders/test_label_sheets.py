@@ -228,3 +228,8 @@ def test_the_command_takes_a_worksheet_and_refuses_what_it_cannot_use(store, tmp
         assert result.exit_code == 2 and cause in result.stderr
     assert as_json("label", path, "--store", store.path, "--sheet", "Week 2")["labelled"] == 4
     assert labels(store) == LABELS
+
+
+def test_a_code_fence_around_the_table_is_no_row(store):
+    done = store.label(saved(store, f"```csv\n{CLEAN}```\n"))
+    assert (done.blank, labels(store)) == (0, LABELS)

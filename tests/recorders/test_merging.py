@@ -129,3 +129,10 @@ def test_a_wrong_source_is_refused_before_anything_is_written(tmp_path, made):
         assert traces("merge", source, tmp_path / wrong, "--store", made("kept.db")).exit_code == 2
         assert len(Store(tmp_path / "kept.db")) == 0
     assert as_json("merge", source, source, "--store", path) == Merged(added=1, unchanged=1).model_dump()
+
+
+def test_no_store_is_made_under_the_name_of_a_jsonl_trace(tmp_path):
+    Store(tmp_path / "a.db").close()
+    done = traces("merge", tmp_path / "a.db", "--store", tmp_path / "all.jsonl")
+    assert (done.exit_code, "--store all.db" in done.stderr) == (2, True)
+    assert not (tmp_path / "all.jsonl").exists()

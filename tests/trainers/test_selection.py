@@ -52,11 +52,30 @@ def test_a_recording_of_a_task_that_later_comes_as_a_test_task_is_left_out():
     assert not taken([*runs, *(in_split("test", number, 1) for number in range(10))])
 
 
+def test_a_run_whose_label_matches_only_an_unrelated_field_is_not_imitated():
+    labels, said = ["low", "low", "high", "high"], ["low", "low", "high", "low"]
+    answers = [json.dumps({"severity": each, "confidence": "high"}) for each in said]
+    runs = [recording(n, answer=answers[n], score=Score(outcome=1, answer=labels[n])) for n in range(4)]
+    assert taken(runs, hold_out=False) == ["a0", "a1", "a2"]
+    assert len(taken(runs, hold_out=False, min_score=0)) == 4
+
+
 def test_the_baselines_replies_are_not_imitated(tmp_path):
     store = store_of(tmp_path / "s.db", [in_split("train", 0)])
     tracegym.collect(f"store:{store}", "recorded", store=store)
     runs = list(tracegym.Store(store).trajectories())
     assert ([run.solved for run in runs], taken(runs)) == ([True, True], ["a0"])
+
+
+@pytest.mark.filterwarnings("ignore:Every task's attempts")
+def test_grpo_draws_only_train_tasks_and_its_rollouts_are_no_recordings(base, tmp_path):
+    store = store_of(tmp_path / "s.db", map(recording, range(20, 26)))
+    spec, sizes = f"store:{store}", {"steps": 1, "tasks_per_step": 4, "rollouts": 2, "max_tokens": 2}
+    before = list(open_benchmark(spec).tasks("train", 0))
+    tracegym.train_grpo(base, spec, out=tmp_path / "out", store=store, **sizes)
+    rollouts = [run for run in tracegym.Store(store).trajectories() if run.task.recorded_in]
+    assert (len(rollouts), {run.task.id for run in rollouts}) == (8, {task.id for task in before})
+    assert list(open_benchmark(spec).tasks("train", 0)) == before
 
 
 @pytest.mark.parametrize(
@@ -159,7 +178,7 @@ def test_the_estimate_changes_no_weight_gradient_or_random_state():
 
 def test_dry_run_prints_the_report_that_training_prints_and_keeps(base, tmp_path):
     odd = Score(outcome=1, answer="\x1b[2J\ud800")
-    store = store_of(tmp_path / "s.db", [*map(recording, range(12)), recording(12, score=odd)])
+    store = store_of(tmp_path / "s.db", [*map(recording, range(12)), recording(12, answer="odd", score=odd)])
     words = ["train", "sft", "--model", base, "--store", str(store), "--epochs", "1", "--no-hold-out"]
 
     def run(*more):
@@ -175,3 +194,9 @@ def test_dry_run_prints_the_report_that_training_prints_and_keeps(base, tmp_path
     assert (stage.data["trajectories"], len(stage.history)) == (13, value["updates"])
     assert stage.settings["hold_out"] is False
     assert "cannot measure this model" in stage.data["warning"]
+
+
+@pytest.mark.parametrize("split", ["val", "dev", "Test"])
+def test_a_split_of_another_name_is_not_trained_on_and_neither_are_its_repeats(split):
+    runs = [run for number in range(10) for run in (in_split(split, number), recording(number, 1))]
+    assert taken(runs) == []

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
+from tracegym.core.answers import answer_field, choices_among, chosen, matches
 from tracegym.core.data_report import spelt_out
-from tracegym.core.splits import HELD_OUT, Splits
+from tracegym.core.splits import Splits
 from tracegym.core.stored import RECORDED_MODEL
 from tracegym.core.training import SFTSettings
 from tracegym.core.trajectory import Trajectory
@@ -17,13 +18,20 @@ class Choice:
     """Made from all of a store's runs, oldest first, since a repeat takes the split of the run before it."""
 
     def __init__(self, runs: Iterable[Trajectory], settings: SFTSettings) -> None:
-        self._settings, self._splits, self._period = settings, Splits(runs), settings.period
+        self._settings, self._splits, self._period = settings, Splits(), settings.period
+        labelled = []
+        for run in runs:
+            self._splits.add(run)
+            if label := _late_label(run):
+                labelled.append((run.answer, label))
+        self._choices = choices_among(label for _, label in labelled) or []
+        self._field = answer_field(labelled)
 
     def why_not(self, run: Trajectory) -> str | None:
         """None for a run to train on."""
         settings, (since, until) = self._settings, self._period
-        if run.task and run.task.split in HELD_OUT:
-            return f"from the {run.task.split} split"
+        if run.task and run.task.split and run.task.split != "train":  # also "dev", "val" or "Test"
+            return f"from the {spelt_out(run.task.split)} split"
         if settings.hold_out and (held_out := self._held_out(run)):
             return f"{held_out} (see --no-hold-out)"
         if not all(run.tags.get(name) in values for name, values in settings.tags.items()):
@@ -36,6 +44,8 @@ class Choice:
             return "not scored (see --scored-only)"
         if run.score and run.score.outcome < settings.min_score:
             return f"scored below {settings.min_score:g} (see --min-score)"
+        if settings.min_score > 0 and self._contradicts_label(run):
+            return "whose answer is another choice than its label"
         if not run.steps:
             return "with no model call"
         if run.task and run.task.recorded_in and run.steps[0].model == RECORDED_MODEL:
@@ -46,7 +56,7 @@ class Choice:
 
     def fault(self, runs: Iterable[Trajectory]) -> str | None:
         """If no run is chosen, or an agent or tag that was asked for is in none: that, and what is there."""
-        settings, reasons, times, chosen = self._settings, Counter[str](), list[float](), False
+        settings, reasons, times, found = self._settings, Counter[str](), list[float](), False
         agents, tags = set[str](), set[str]()
         for run in runs:
             agents |= {step.agent for step in run.steps}
@@ -55,10 +65,10 @@ class Choice:
             if reason := self.why_not(run):
                 reasons[reason] += 1
             else:
-                chosen = True
-            if chosen and agents >= set(settings.agent) and tags >= set(settings.tag):
+                found = True
+            if found and agents >= set(settings.agent) and tags >= set(settings.tag):
                 return None
-        if not (chosen or reasons):
+        if not (found or reasons):
             return (
                 "has nothing to train on. It is empty. Add runs with `tracegym collect` or `tracegym.record`."
             )
@@ -71,12 +81,24 @@ class Choice:
         span = f" Its runs began from {_date(min(times))} to {_date(max(times))}." if times else ""
         return f"has nothing to train on. Left out: {counts}. {there}{span} Add runs, or select more of them."
 
+    def _contradicts_label(self, run: Trajectory) -> bool:
+        """A label was scored alone, when any field could match it. The whole store tells which one counts."""
+        if not (label := _late_label(run)):
+            return False
+        said = chosen(run.answer, self._choices, self._field)
+        return said is not None and not matches(run.answer, label, self._choices, self._field)
+
     def _held_out(self, run: Trajectory) -> str | None:
         if run.task is None:
             return None
-        if (split := self._splits.of(run.task)) in HELD_OUT:
-            return f"held out for the {split} split"
-        return "with the content of a held-out task" if self._splits.straddles(run.task) else None
+        if (split := self._splits.of(run.task)) != "train":
+            return f"held out for the {spelt_out(split)} split"
+        return "with the id or content of a held-out task" if self._splits.straddles(run.task) else None
+
+
+def _late_label(run: Trajectory) -> str | None:
+    """None for a run of a benchmark, whose own verifier scored it."""
+    return run.score.answer if run.score and not (run.task and run.task.split) else None
 
 
 def _listed(names: set[str]) -> str:

@@ -16,6 +16,7 @@ from tracegym.app.agents import Setup
 from tracegym.app.destinations import check_file, check_folder
 from tracegym.core.agent_function import AgentFunction
 from tracegym.core.benchmark import Benchmark
+from tracegym.core.checkpoint import FILE, Checkpoint
 from tracegym.core.episode import Sink, StoreSpec, open_recorder
 from tracegym.core.errors import InputError, warn
 from tracegym.core.evaluation import Evaluation
@@ -24,6 +25,7 @@ from tracegym.core.runner import Runner
 from tracegym.core.seeds import derive_seed
 from tracegym.core.selection import draw_tasks
 from tracegym.core.specs import ModelSpec, full_model_spec, open_model
+from tracegym.core.stored import Recordings
 from tracegym.core.task import Task
 from tracegym.core.trajectory import Trajectory
 
@@ -59,8 +61,8 @@ def evaluate(
 ) -> Evaluation:
     """Measure a solve rate, and write it to `out` as JSON. `options` are the flags of `tracegym eval`."""
     if out is not None:
-        check_file(Path(out))
-        if isinstance(store, str | os.PathLike) and Path(store).resolve() == Path(out).resolve():
+        check_file(out := Path(out).expanduser())
+        if isinstance(store, str | os.PathLike) and Path(store).expanduser().resolve() == out.resolve():
             raise InputError(f"--out and --store are the same file, {out}. Choose two.")
     evaluation = _run("Evaluating", benchmark, model, store, EvalSettings(**options))
     if out is not None:
@@ -110,10 +112,11 @@ def _run(
     setup = Setup(spec, settings)
     tasks = first_tasks(setup.benchmark, settings.tasks, settings.split, settings.seed, settings.difficulty)
     check_store(store)
-    if isinstance(model, os.PathLike) or (
-        isinstance(model, str) and full_model_spec(model).startswith("hf:")
-    ):
+    full = full_model_spec(model) if isinstance(model, str | os.PathLike) else ""
+    if full.startswith("hf:"):
         setup.check(tasks[0])  # weights are slow to load
+        if isinstance(setup.benchmark, Recordings) and settings.split != "train":
+            _repeat_warnings(Path(full.removeprefix("hf:")).expanduser())
     policy = open_model(model, setup.benchmark)
     setup.check(tasks[0], policy)
     tags = {"stage": "eval"} if isinstance(settings, EvalSettings) else {}
@@ -124,6 +127,13 @@ def _run(
     name = f"{policy.name} (never called)" if unused else policy.name
     chosen = settings.model_dump() | {"tasks": settings.tasks or len(tasks)}
     return Evaluation.of(trajectories, benchmark=setup.name, model=name, **chosen)
+
+
+def _repeat_warnings(folder: Path) -> None:
+    """A checkpoint that was trained on every recorded task has none held out to be measured on."""
+    recipe = Checkpoint.read(folder).recipe if (folder / FILE).is_file() else []
+    for warning in {stage.data["warning"] for stage in recipe if stage.data.get("warning")}:
+        warn(f"{folder}: {warning}")
 
 
 def check_store(store: StoreSpec | None) -> None:

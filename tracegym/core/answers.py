@@ -20,11 +20,13 @@ FieldPath = tuple[str, ...]
 _ANSWER_NAMES = ("answer", "final answer", "label", "verdict", "classification")
 _FENCED = re.compile(r"```\w*\n(.*)```", re.DOTALL)
 _MARKS = "\"'`* "
+# Not NFKC, which would also make 2² equal to 22.
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 
 
 def normal(text: str) -> str:
-    """The text without what people vary: letter case, spacing, outer quotes and a full stop."""
-    spaced = " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    """The text without what people vary: letter case and width, spacing, outer quotes, a full stop."""
+    spaced = " ".join(unicodedata.normalize("NFC", text).translate(_FULL_WIDTH).casefold().split())
     return spaced.strip(_MARKS).removesuffix(".").strip(_MARKS) or spaced
 
 
@@ -70,12 +72,16 @@ def matches(answer: str | None, label: str, choices: Iterable[str] = (), field: 
 
 
 def answer_field(pairs: Iterable[tuple[str | None, str]]) -> FieldPath:
-    """Of (answer, label) pairs, the field that holds the label more often than any other, if one does."""
+    """Of (answer, label) pairs, the field that holds the label more often than any other, if one does.
+
+    A field that is named as an answer comes first: a constant "confidence": "high" can outscore it.
+    """
     hits = Counter[FieldPath]()
     for answer, label in pairs:
         if isinstance(given := _parsed(answer or ""), dict):
             hits.update(path for path, value in _fields(given) if _key(value) == label_key(label))
-    best = hits.most_common(2)
+    named = Counter({path: count for path, count in hits.items() if _names_an_answer(path[-1])})
+    best = (named or hits).most_common(2)
     return best[0][0] if best and (len(best) == 1 or best[0][1] > best[1][1]) else ()
 
 

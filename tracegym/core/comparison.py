@@ -1,5 +1,6 @@
 """Two evaluations of the same tasks, compared task by task."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal, Self
@@ -92,12 +93,12 @@ class Comparison(Noun):
 
 
 def _pairs(a: Sequence[Outcome], b: Sequence[Outcome]) -> list[tuple[Outcome, Outcome]]:
-    first, second = Counter(each.task for each in a), Counter(each.task for each in b)
+    first, second = Counter(map(_id, a)), Counter(map(_id, b))
     if first != second:
         sides = (("A", [*(first - second).elements()]), ("B", [*(second - first).elements()]))
         only = "; ".join(f"{len(ids)} only in {name}, such as {ids[0]!r}" for name, ids in sides if ids)
         raise InputError(f"The two runs are on different tasks: {only}. {_REMEDY}")
-    pairs = list(zip(*(sorted(run, key=lambda each: each.task) for run in (a, b)), strict=True))
+    pairs = list(zip(*(sorted(run, key=_id) for run in (a, b)), strict=True))
     if ids := [old.task for old, new in pairs if not _same_task(old, new)]:
         raise InputError(
             f"The two runs are on different tasks: {len(ids)} have the same id and other content, "
@@ -113,6 +114,10 @@ def _pairs(a: Sequence[Outcome], b: Sequence[Outcome]) -> list[tuple[Outcome, Ou
             "Some tasks were run more than once. The test takes each run for a task, and so claims too much."
         )
     return pairs
+
+
+def _id(outcome: Outcome) -> str:
+    return unicodedata.normalize("NFC", outcome.task)
 
 
 def _same_task(old: Outcome, new: Outcome) -> bool:

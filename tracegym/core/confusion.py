@@ -10,6 +10,8 @@ from tracegym.core.trajectory import Trajectory
 
 #: The column for an unsolved answer that is no other choice, and for a run with no answer.
 OTHER = "(other)"
+#: Past this, each task has options of its own, as in a quiz, and a table would say nothing.
+_MOST_COLUMNS = 100
 
 
 class Commonest(Noun):
@@ -44,7 +46,7 @@ def confusion_of(runs: Sequence[Trajectory]) -> Confusion | None:
             for name in (*run.task.choices, run.score.answer):
                 spelt.setdefault(label_key(name), name)
             rows.append((run, spelt[label_key(run.score.answer)]))
-    if not rows:
+    if not rows or len(spelt) > _MOST_COLUMNS:
         return None
     field = answer_field((run.answer, label) for run, label in rows if run.solved)
     cells = Counter[tuple[str, str]]()

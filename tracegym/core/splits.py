@@ -2,18 +2,18 @@
 
 import hashlib
 import json
+import re
 import unicodedata
 from collections.abc import Iterable
+from typing import Any
 
 from tracegym.core.task import Task
 from tracegym.core.trajectory import Trajectory
 
-HELD_OUT = ("validation", "test")
-
 
 def content_hash(task: Task) -> str:
     """A name for exactly what the task asks."""
-    return _digest(json.dumps([task.prompt, task.input], sort_keys=True, default=str))
+    return _digest(_spelt([task.prompt, task.input]))
 
 
 def likeness(task: Task) -> str:
@@ -21,7 +21,7 @@ def likeness(task: Task) -> str:
 
     Every store's split rests on this and on `_by_hash`: changing either would move test tasks into training.
     """
-    given = "" if task.input is None else json.dumps(task.input, sort_keys=True, default=str)
+    given = "" if task.input is None else _spelt(task.input)
     words = unicodedata.normalize("NFC", f"{task.prompt} {given}").casefold().split()
     return _digest(" ".join(words) if words else f"id {task.id}")
 
@@ -39,7 +39,8 @@ class Splits:
     def __init__(self, runs: Iterable[Trajectory] = ()) -> None:
         self._by_id: dict[str, str] = {}
         self._by_content: dict[str, str] = {}
-        self._reserved: set[str] = set()
+        #: The ids and contents of tasks that came with a split, each with whether that was held out.
+        self._claims: set[tuple[str, str, bool]] = set()
         for run in runs:
             self.add(run)
 
@@ -52,8 +53,8 @@ class Splits:
         split, content = self.of(task), likeness(task)
         self._by_id.setdefault(task.id, split)
         self._by_content.setdefault(content, split)
-        if task.split in HELD_OUT:
-            self._reserved.add(content)
+        if task.split:
+            self._claims |= _marks(task, content, held_out=task.split != "train")
 
     def of(self, task: Task) -> str:
         if split := task.split or self._by_id.get(task.id):
@@ -62,13 +63,30 @@ class Splits:
         return self._by_content.get(content) or _by_hash(content)
 
     def straddles(self, task: Task) -> bool:
-        """Whether the task has the id of one split and the content of another. It is then used in neither."""
+        """Whether the task's id or content is also in another split. It is then used in neither."""
         if task.split:
             return False
         split, content = self.of(task), likeness(task)
-        return self._by_content.get(content, split) != split or (
-            split == "train" and content in self._reserved
-        )
+        claimed = self._claims & _marks(task, content, held_out=split == "train")
+        return bool(claimed) or self._by_content.get(content, split) != split
+
+
+def _marks(task: Task, content: str, held_out: bool) -> set[tuple[str, str, bool]]:
+    return {("id", task.id, held_out), ("content", content, held_out)}
+
+
+def _spelt(value: Any) -> str:
+    """The same in every process, also for a benchmark's input that is not JSON."""
+    try:
+        return json.dumps(value, sort_keys=True, default=_stand_in)
+    except (TypeError, ValueError):  # keys of mixed kinds, or a value that holds itself
+        return _stand_in(value)
+
+
+def _stand_in(value: Any) -> str:
+    if isinstance(value, set | frozenset):
+        return str(sorted(map(_spelt, value)))
+    return re.sub(r" at 0x[0-9a-fA-F]+>", ">", str(value))
 
 
 def _digest(text: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from tracegym.core.errors import TracegymError
-from tracegym.recorders.rows import to_column
+from tracegym.recorders.rows import from_column, to_column
 
 _REFERENCE = re.compile(r'\{"\$tracegym":\["shared","([0-9a-f]{32})"\]\}')
 _AGAIN = "then run `tracegym traces delete --scrub`"
@@ -37,6 +37,12 @@ def remove(connection: sqlite3.Connection, ids: Collection[str]) -> None:
     ):
         unused.difference_update(_REFERENCE.findall(body))
     connection.executemany("DELETE FROM shared WHERE digest = ?", [[digest] for digest in unused])
+
+
+def tasks_with_rollouts_of(connection: sqlite3.Connection, ids: Collection[str]) -> list[str]:
+    """The tasks of runs that were made from these on a `store:` benchmark, and so repeat their text."""
+    query = "SELECT DISTINCT task, json_extract(head, '$.task.recorded_in') FROM trajectories"
+    return sorted({from_column(task) for task, source in connection.execute(query) if source in ids})
 
 
 def scrub(connection: sqlite3.Connection, path: Path) -> None:

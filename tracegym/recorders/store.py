@@ -100,6 +100,12 @@ class Store(StoreReader):
                         f"The run {id!r} is still being recorded. Let it end, or stop it, first."
                     )
             erasing.remove(connection, doomed)
+            repeated = erasing.tasks_with_rollouts_of(connection, doomed)
+        if repeated:
+            warn(
+                "Runs that were made from the deleted ones on a store: benchmark still hold their prompts "
+                f"and tool results. To remove those too, delete by --task: {', '.join(map(repr, repeated))}."
+            )
         self.scrub()
         return len(doomed)
 

@@ -43,7 +43,7 @@ def print_evaluation(evaluation: Evaluation, as_json: bool) -> None:
         print_table(
             ("tasks", *RATE_COLUMNS), [*rows, ("all", *rate_cells(evaluation.solved, evaluation.tasks))]
         )
-        for status in ("truncated", "agent_error"):
+        for status in ("truncated", "agent_error", "paused"):
             if errors := [result.error for result in evaluation.results if result.status == status]:
                 click.echo(printable(f"{len(errors)} {status}, counted as unsolved. The first: {errors[0]}"))
         if faults:

@@ -165,6 +165,8 @@ def merge(sources: tuple[str, ...], store: str, as_json: bool) -> None:
     from tracegym.recorders.sources import open_source
     from tracegym.recorders.store import Store
 
+    if store.startswith("jsonl:") or (store.lower().endswith(".jsonl") and not store.startswith("sqlite:")):
+        raise InputError(f"{store} names a JSONL trace. Merge into a store, such as --store all.db.")
     store = store.removeprefix("sqlite:")
     if not os.path.lexists(store):  # a wrong source must not leave a new, empty store behind
         with warnings.catch_warnings(action="ignore"):  # the merge gives them

@@ -47,6 +47,8 @@ def delimited_rows(name: str, text: str, columns: Columns) -> Iterator[Row]:
     where, header = next(records)
     positions = columns.positions(header, where)
     for where, values in records:
+        if values == ["```"]:  # the end of a table that was pasted from a chat
+            continue
         if len(values) > len(header) and _shifted(values, len(header), delimiter):
             raise InputError(
                 f"{where}: {delimiter.join(values)[:80]!r} has more cells than the header. Put quotes around "

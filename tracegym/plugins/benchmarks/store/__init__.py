@@ -7,6 +7,7 @@ from contextlib import closing
 
 from tracegym.core.answers import answer_field, choices_among, matches
 from tracegym.core.benchmark import Benchmark, Environment
+from tracegym.core.data_report import spelt_out
 from tracegym.core.errors import InputError, warn
 from tracegym.core.message import ToolSchema
 from tracegym.core.progress import note
@@ -48,6 +49,8 @@ class StoreBenchmark(Benchmark):
         note(f"The store has {len(cases)} labelled tasks: {self._sizes}.")
         if unused:
             note(f"Left out: {unused}.")
+        if self._field:
+            note(f"The default verifier reads the field '{spelt_out('.'.join(self._field))}' of an answer.")
         if own := sum(case.own_answer for case in cases):
             note(f"For {own} of them, the label is the answer of a run that was scored as solved.")
 

@@ -81,7 +81,7 @@ def _case(runs: list[Run], split: str, splits: Splits) -> Case | str:
     if not (runs := [run for run in runs if run.task.text.strip()]):
         return "with no prompt or input"
     if not (runs := [run for run in runs if not splits.straddles(run.task)]):
-        return "with the content of a task in another split"
+        return "with the id or content of a task in another split"
     if (first := next((run for run in runs if _given(run) or _solved_with(run)), None)) is None:
         scores = [run.trajectory.score for run in runs if run.trajectory.score]
         if any(score.solved for score in scores):

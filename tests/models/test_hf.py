@@ -12,6 +12,7 @@ from tests import tiny
 from tests.chat.families import SHELL, TASK, user
 from tracegym import InfraError, InputError, LimitError, Request, Sampling
 from tracegym.core.training import SFTSettings
+from tracegym.core.trie import shared_length
 from tracegym.plugins.models.hf.model import HFModel
 from tracegym.trainers.policy import Policy
 
@@ -122,12 +123,7 @@ def test_a_stop_string_ends_the_reply_and_is_left_out():
 
 @pytest.mark.parametrize(
     "fields",
-    [
-        {"tool_choice": "required"},
-        {"tool_choice": {"type": "function", "function": {"name": "shell"}}},
-        {"response_format": {"type": "json_object"}},
-        {"sampling": Sampling(frequency_penalty=1)},
-    ],
+    [{"sampling": Sampling(frequency_penalty=1)}, {"sampling": Sampling(max_tokens=0)}],
 )
 def test_what_cannot_be_honoured_is_refused(fields):
     with pytest.raises(InputError, match="cannot honour"):
@@ -185,3 +181,43 @@ def test_a_reply_that_outlasts_the_episode_is_the_policys_failure():
     evaluation = tracegym.evaluate(tiny.Coin, model, tasks=1, timeout=0.3)
     assert (evaluation.statuses, evaluation.rate) == ({"truncated": 1}, 0)
     assert "time limit" in evaluation.results[0].error
+
+
+def test_whole_replies_follow_the_models_distribution_with_drafting_on():
+    model, (plain, _), passes = tiny.model(), tiny.network(), []
+    for _ in range(3):  # the drafter learns the likeliest reply, and so guesses it
+        [likeliest] = completions(tiny.ask(model, [TASK], max_tokens=3))
+    model.network.get_input_embeddings().register_forward_hook(lambda _, ids, __: passes.append(ids[0][0]))
+    steps = tiny.ask(model, [TASK] * 600, temperature=0.15, max_tokens=3)
+    assert passes[0][-2:].tolist() == likeliest[:2]
+    # How far each reply follows the guess: a sampler that favoured its drafts would follow too far.
+    followed = Counter(shared_length(each, likeliest) for each in completions(steps))
+    chances = (
+        tiny.one_by_one(plain, steps[0].tokens.prompt, likeliest, 0.15).double().cumsum(0).exp().tolist()
+    )
+    expected = [600 * (a - b) for a, b in zip([1, *chances], [*chances, 0], strict=True)]
+    assert min(expected) > 5
+    assert chisquare([followed[length] for length in range(4)], expected).pvalue > 0.001
+
+
+def test_a_short_reply_joins_and_leaves_while_a_long_one_goes_on():
+    model = tiny.model(drafting=False)
+
+    async def both():
+        long = asyncio.create_task(model.complete(Request(messages=TASK, sampling=Sampling(max_tokens=4000))))
+        while not model.tokens_computed:
+            await asyncio.sleep(0.001)
+        await model.complete(Request(messages=[user("b")], sampling=Sampling(max_tokens=3)))
+        return long.cancel()
+
+    assert asyncio.run(both())
+
+
+def test_a_cache_too_small_for_the_batch_computes_more_and_stays_within_its_bound():
+    conversations = [[user(f"{letter} " * 300)] for letter in "abcdefgh"]
+    small, large = tiny.model(cache_tokens=1600), tiny.model()
+    for _ in range(2):
+        replies = [completions(tiny.ask(each, conversations, max_tokens=4)) for each in (small, large)]
+        assert replies[0] == replies[1]
+    assert small.tokens_computed > 1.5 * large.tokens_computed
+    assert len(small._engine._decoder._cache.trie) <= 1600 + 1024  # one pass may go beyond

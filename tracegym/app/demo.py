@@ -4,6 +4,8 @@ import gc
 import json
 import os
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -16,11 +18,10 @@ from tracegym.core.errors import TracegymError
 from tracegym.core.evaluation import Evaluation
 from tracegym.core.noun import Settings
 from tracegym.core.progress import note
-from tracegym.core.protocols import Model
 from tracegym.core.registry import registry
 from tracegym.core.runner import Runner
 from tracegym.core.session import Limits
-from tracegym.core.specs import open_adapter, open_benchmark, open_model
+from tracegym.core.specs import ModelSpec, open_adapter, open_benchmark, open_model
 from tracegym.core.training import GRPOSettings, SFTSettings
 
 TEACHER = (
@@ -61,32 +62,33 @@ def run_recipe(recipe: Recipe, out: Path, seed: int) -> Report:
     train_sft, train_grpo = registry().load("trainer", "sft"), registry().load("trainer", "grpo")
     note(f"Training {recipe.model} on made-up security puzzles, through a {recipe.agent} agent.\n{TEACHER}")
     run = TrainingRun(recipe.model, out / "sft")
-    policy = run.load(sft)
-    out.mkdir(parents=True, exist_ok=True)
-    with recording_to(out / "traces.db") as sink:
+    with _libraries_frozen(), ExitStack() as stack:
+        base = open_model(recipe.model)
+        out.mkdir(parents=True, exist_ok=True)
+        sink = stack.enter_context(recording_to(out / "traces.db"))
         runner = Runner(
-            benchmark, open_model("expert", benchmark), adapter, sink, recipe.limits, concurrency=64
+            benchmark, open_model("expert", benchmark), adapter, sink, recipe.limits, concurrency=56
         )
         stages = _Stages(runner, recipe.test_tasks, seed)
-        stages.measure("base", policy.model)
+        stages.measure("base", base)
+        del base
 
         tasks = first_tasks(benchmark, recipe.traces, "train", seed, [1])
         traces = run_tasks("Collecting traces", replace(runner, tags={"stage": "collect"}), tasks, seed)
+        gc.collect()
+        policy = run.load(sft)
         run.save(policy, train_sft(policy, [each for each in traces if each.solved], sft))
+        del policy, traces
+        stages.measure("sft", out / "sft")
 
         # GRPO starts from the saved weights, with a LoRA of its own.
-        del policy
         run = TrainingRun(out / "sft", out / "checkpoint")
         policy = run.load(grpo)
-        stages.measure("sft", policy.model)
-
         rewards = {"binary": registry().load("reward", "binary")}
         learner = replace(runner, model=policy.model, rewards=rewards)
         checkpoint = run.save(policy, train_grpo(policy, learner, {"binary": 1.0}, grpo, [2, 3]))
-
-        # What is measured last is the exported folder, loaded as a user would load it.
         del policy, learner
-        stages.measure("grpo", open_model(out / "checkpoint"))
+        stages.measure("grpo", out / "checkpoint")
     report = Report(
         seconds=time.monotonic() - started, seed=seed, folder=str(out), teacher=TEACHER, stages=stages.results
     )
@@ -96,8 +98,21 @@ def run_recipe(recipe: Recipe, out: Path, seed: int) -> Report:
     return report
 
 
+@contextmanager
+def _libraries_frozen() -> Iterator[None]:
+    """Keeps the collector from walking the million objects of torch and the framework, again and again."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 class _Stages:
-    """Measures each stage's model on the same test tasks. Nothing is ever chosen by these results."""
+    """Measures each stage's model on the same test tasks, loaded as a user would load it.
+
+    Nothing is ever chosen by these results.
+    """
 
     def __init__(self, runner: Runner, tasks: int, seed: int) -> None:
         self.results: list[StageResult] = []
@@ -105,12 +120,14 @@ class _Stages:
         self._tasks = first_tasks(runner.benchmark, tasks, "test", seed, ())
         self._since = time.monotonic()
 
-    def measure(self, name: str, model: Model) -> None:
+    def measure(self, name: str, model: ModelSpec) -> None:
         gc.collect()  # the stage before has left a network behind
-        runner = replace(self._runner, model=model, tags={"stage": name})
+        runner = replace(self._runner, model=open_model(model), tags={"stage": name})
         trajectories = run_tasks(f"Evaluating {name}", runner, self._tasks, self._seed)
+        del runner
+        gc.collect()
         settings = {"benchmark": "minictf", "split": "test", "seed": self._seed, "temperature": 0.0}
-        evaluation = Evaluation.of(trajectories, **settings, **runner.limits.model_dump())
+        evaluation = Evaluation.of(trajectories, **settings, **self._runner.limits.model_dump())
         if not evaluation.tasks:
             raise TracegymError(f"No episode could be scored. The first cause: {trajectories[0].error}")
         before, now = self.results[-1] if self.results else None, time.monotonic()

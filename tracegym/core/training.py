@@ -14,7 +14,7 @@ from tracegym.core.noun import Settings
 class TrainSettings(Settings):
     lora_rank: int = Field(default=16, ge=0, description="The rank of LoRA; 0 trains the full weights.")
     precision: Literal["auto", "fp32", "bf16"] = Field(
-        default="auto", description="auto is bf16 on a CUDA GPU that has it, otherwise fp32."
+        default="auto", description="auto is bf16 where the GPU or processor has it, otherwise fp32."
     )
     seed: int = Field(default=0, ge=0, lt=2**32, description="Seeds the weights, the data and the samples.")
 

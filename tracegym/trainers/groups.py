@@ -30,15 +30,15 @@ def group_examples(groups: Sequence[Group], settings: GRPOSettings, budget: int)
     """
     sampled, advantages = [], []
     for group in groups:
-        sampled += [[step.tokens for step in rollout.steps if step.tokens] for rollout, _ in group]
+        sampled += [[(step, step.tokens) for step in rollout.steps if step.tokens] for rollout, _ in group]
         advantages += losses.advantages([reward for _, reward in group], scale=settings.scale_rewards)
-    lengths = [sum(len(tokens.completion) for tokens in steps) for steps in sampled]
+    lengths = [sum(len(tokens.completion) for _, tokens in steps) for steps in sampled]
     weights = losses.token_weights(settings.loss_type, lengths, budget)
     return [
-        Example(tokens.prompt, tokens.completion, weight, advantage, tokens.logprobs)
+        Example(tokens.prompt, tokens.completion, weight, advantage, tokens.logprobs, step)
         for steps, weight, advantage in zip(sampled, weights, advantages, strict=True)
         if advantage or settings.beta
-        for tokens in steps
+        for step, tokens in steps
     ]
 
 

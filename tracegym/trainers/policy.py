@@ -2,25 +2,33 @@
 
 import copy
 import inspect
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, Self
 
 import torch
-from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tracegym.core.progress import note
 from tracegym.core.training import TrainSettings
 from tracegym.plugins.models.hf.attention import TreeLayout
+from tracegym.plugins.models.hf.flex import FlexLayout, flex_works
+from tracegym.plugins.models.hf.linear import cpu_has_bf16
 from tracegym.plugins.models.hf.model import HFModel
 from tracegym.plugins.models.hf.weights import best_device, compute_dtype, load_weights
+from tracegym.trainers.head import Targets, chunked_logprobs, plain_head
+from tracegym.trainers.lora import add_lora
 from tracegym.trainers.trees import Example, Tree, pack
 
 #: For the activations of one tree. A longer path is run with gradient checkpointing.
-_CPU_ACTIVATION_BYTES = 1500 << 20
+_CPU_ACTIVATION_BYTES = 1000 << 20
+#: How many hidden vectors a layer keeps for each token, roughly.
+_VECTORS = 24
+#: How many budgets a checkpointed tree may span.
+_MAX_STRETCH = 6
 
 
 class Policy:
@@ -34,10 +42,19 @@ class Policy:
         torch.manual_seed(settings.seed)
         with model.updating():
             if rank := settings.lora_rank:
-                self.lora = _add_lora(self.network, rank)
+                self.lora = add_lora(self.network, rank)
             else:
                 self.network.requires_grad_(True)
         _switch_off_dropout(self.network)
+        self._modules = list(self.network.modules())
+        self._layers = [each for each in self._modules if isinstance(each, GradientCheckpointingLayer)]
+        #: How many tokens training has put through the network.
+        self.tokens_computed = 0
+        #: Whether attention is FlexAttention's kernel.
+        self.flex = False
+        self._plain_head = plain_head(self.network, **self._layout(Tree([Example([1, 2], [3])]))) is not None
+        if self.network.device.type == "cuda" and not model.cannot_branch:
+            self.flex = flex_works(self.network.config.get_text_config(), self.network.device, dtype)
         self.tree_tokens = self._affordable_tokens()
         self._keeps_logits = "logits_to_keep" in inspect.signature(self.network.forward).parameters
         if model.cannot_branch:
@@ -46,28 +63,45 @@ class Policy:
     @classmethod
     def load(cls, name: str, settings: TrainSettings) -> Self:
         device = best_device()
-        dtype = {"auto": compute_dtype(device), "fp32": torch.float32, "bf16": torch.bfloat16}[
-            settings.precision
-        ]
-        # Weights that are trained stay in fp32: bf16 would round small updates away.
-        network, tokenizer = load_weights(name, device, dtype if settings.lora_rank else torch.float32)
-        return cls(HFModel(network, tokenizer, f"hf:{name}"), settings, dtype)
+        on_cpu = device.type == "cpu"
+        fastest = torch.bfloat16 if on_cpu and cpu_has_bf16() else compute_dtype(device)
+        dtype = {"auto": fastest, "fp32": torch.float32, "bf16": torch.bfloat16}[settings.precision]
+        # Weights that are trained stay in fp32: bf16 would round small updates away. On CPU all do.
+        kept = dtype if settings.lora_rank and not on_cpu else torch.float32
+        network, tokenizer = load_weights(name, device, kept)
+        cpu_dtype = dtype if cpu_has_bf16() else torch.float32
+        return cls(HFModel(network, tokenizer, f"hf:{name}", cpu_dtype=cpu_dtype), settings, dtype)
 
     def parameters(self) -> list[torch.nn.Parameter]:
         return [each for each in self.network.parameters() if each.requires_grad]
 
     def pack(self, examples: Sequence[Example]) -> list[Tree]:
-        return pack(examples, self.tree_tokens, branch=not self.model.cannot_branch)
+        """A cut computes a prefix again, and a tree past the budget some of its layers. Takes the cheaper."""
+        budgets = [self.tree_tokens]
+        if self.network.supports_gradient_checkpointing:
+            budgets.append(self.tree_tokens * min(max(len(self._layers) // 6, 1), _MAX_STRETCH))
+        packings = (pack(examples, budget, branch=not self.model.cannot_branch) for budget in budgets)
+        return min(packings, key=lambda trees: sum(len(t.trie) * (2 + self._recomputed(t)) for t in trees))
 
     def logprobs(self, tree: Tree, temperature: float = 1.0) -> Tensor:
         """The log-probability of each of the tree's targets."""
-        long = len(tree.trie) > self.tree_tokens and self.network.supports_gradient_checkpointing
-        if long and not self.network.is_activation_checkpointing:
+        recomputed = math.ceil(self._recomputed(tree) * len(self._layers))
+        if recomputed and not self.network.is_activation_checkpointing:
             self.network.activation_checkpointing_enable()
         # A layer checkpoints itself only in training mode. Its parts stay out of it, and so add no noise.
-        for module in self.network.modules():
-            module.training = long and isinstance(module, GradientCheckpointingLayer)
+        for module in self._modules:
+            if module.training:
+                module.training = False
+        for layer in self._layers[:recomputed]:
+            layer.training = True
         return self._logprobs(self.network, tree, temperature)
+
+    def _recomputed(self, tree: Tree) -> float:
+        """The share of layers whose activations do not fit the budget."""
+        if len(tree.trie) <= self.tree_tokens or not self.network.supports_gradient_checkpointing:
+            return 0.0
+        # Each of the others still keeps its input.
+        return min(1.0, (1 - self.tree_tokens / len(tree.trie)) * _VECTORS / (_VECTORS - 2))
 
     def fix_reference(self) -> None:
         """Make the present weights the reference of the KL term. With LoRA they are there already."""
@@ -82,39 +116,42 @@ class Policy:
     def _logprobs(self, network: Any, tree: Tree, temperature: float) -> Tensor:
         device = network.device
         tensor = partial(torch.tensor, dtype=torch.long, device=device)
-        nodes, rows = tensor(tree.sources).unique(return_inverse=True)
-        inputs: dict[str, Any] = {"logits_to_keep": nodes} if self._keeps_logits else {}
-        if not self.model.cannot_branch:
-            inputs |= {"position_ids": tensor([tree.trie.depths]), "tree": TreeLayout(tree.runs, device)}
+        # Targets share a row of logits where they follow one node under one mask.
+        sources = list(zip(tree.sources, self._masks(tree), strict=True))
+        rows = {source: row for row, source in enumerate(dict.fromkeys(sources))}
+        nodes, masks = tensor([node for node, _ in rows]), [mask for _, mask in rows]
+        targets = Targets(tensor([rows[each] for each in sources]), tensor(tree.targets), masks, temperature)
+        inputs = {"input_ids": tensor([tree.trie.tokens]), "use_cache": False, **self._layout(tree)}
+        self.tokens_computed += len(tree.trie)
         with nullcontext() if self._dtype == torch.float32 else torch.autocast(device.type, self._dtype):
-            logits = network(input_ids=tensor([tree.trie.tokens]), use_cache=False, **inputs).logits.squeeze(
-                0
-            )
-        logits = (logits if self._keeps_logits else logits[nodes]).float()
-        logprobs = torch.log_softmax(logits if temperature == 1 else logits / temperature, -1)
-        return logprobs[rows, tensor(tree.targets)]
+            if self._plain_head:
+                hidden = network.base_model(**inputs)[0][0, nodes]
+                return chunked_logprobs(hidden, network.get_output_embeddings(), targets)
+            if self._keeps_logits:
+                return targets.pick(network(**inputs, logits_to_keep=nodes).logits.squeeze(0))
+            return targets.pick(network(**inputs).logits[0, nodes])
+
+    def _layout(self, tree: Tree) -> dict[str, Any]:
+        if self.model.cannot_branch:
+            return {}
+        device = self.network.device
+        layout = FlexLayout(tree.trie, device) if self.flex else TreeLayout(tree.runs, device)
+        return {"position_ids": torch.tensor([tree.trie.depths], device=device), "tree": layout}
+
+    def _masks(self, tree: Tree) -> Iterator[bytes | None]:
+        for each in tree.examples:
+            if grammar := each.sampled_in and self.model.chat.grammar(each.sampled_in, each.prompt):
+                yield from self.model.constraints.masks(grammar, each.completion)
+            else:
+                yield from [None] * len(each.completion)
 
     def _affordable_tokens(self) -> int:
         config, device = self.network.config.get_text_config(), self.network.device
         budget = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else _CPU_ACTIVATION_BYTES
-        # A layer keeps about 24 hidden vectors for each token, and the loss three copies of the logits.
-        each = (
-            config.num_hidden_layers * 24 * config.hidden_size * self._dtype.itemsize + 12 * config.vocab_size
-        )
+        # Unchunked logits are kept three times.
+        each = config.num_hidden_layers * _VECTORS * config.hidden_size * self._dtype.itemsize
+        each += 0 if self._plain_head else 12 * config.vocab_size
         return int(min(max(budget // each, 256), 16384))
-
-
-def _add_lora(network: torch.nn.Module, rank: int) -> Any:
-    # Some mixtures of experts have a linear layer for a router, which returns more than a tensor.
-    routers = [name for name, each in network.named_modules() if "Router" in type(each).__name__]
-    config = LoraConfig(
-        r=rank,
-        lora_alpha=2 * rank,
-        target_modules="all-linear",
-        exclude_modules=routers or None,
-        task_type="CAUSAL_LM",
-    )
-    return get_peft_model(network, config)
 
 
 def _switch_off_dropout(network: torch.nn.Module) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from tracegym.core.step import Step
 from tracegym.core.trie import Trie, shared_length
 
 
@@ -16,6 +17,8 @@ class Example:
     weight: float = 1.0
     advantage: float = 0.0
     old_logprobs: Sequence[float] = ()
+    #: The step, when the loss must see the mask that its `tool_choice` or `response_format` gave the sampler.
+    sampled_in: Step | None = None
 
     @property
     def inputs(self) -> list[int]:

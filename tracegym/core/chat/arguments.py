@@ -58,7 +58,7 @@ def typed(text: str, schema: Any) -> Any:
         return text
     if isinstance(value, str):
         return text
-    allowed, kind = _types(schema), _TYPES[type(value)]
+    allowed, kind = types_of(schema), _TYPES[type(value)]
     if not allowed or kind in allowed or (kind == "integer" and "number" in allowed):
         return value
     if kind == "number" and "integer" in allowed and value.is_integer():
@@ -68,7 +68,7 @@ def typed(text: str, schema: Any) -> Any:
     return text
 
 
-def _types(schema: Any) -> set[str]:
+def types_of(schema: Any) -> set[str]:
     """The JSON types that a schema names; empty when it allows anything."""
     if not isinstance(schema, dict):
         return set()
@@ -76,7 +76,7 @@ def _types(schema: Any) -> set[str]:
         return set(map(str, declared if isinstance(declared, list) else [declared]))
     values = [schema["const"]] if "const" in schema else _list(schema.get("enum"))
     choices = [each for key in ("anyOf", "oneOf", "allOf") for each in _list(schema.get(key))]
-    return {_TYPES[type(value)] for value in values}.union(*map(_types, choices))
+    return {_TYPES[type(value)] for value in values}.union(*map(types_of, choices))
 
 
 def _list(value: Any) -> list[Any]:

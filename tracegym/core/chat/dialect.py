@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 from tracegym.core.chat import template as probes
 from tracegym.core.chat.calls import CLOSE, SYNTAXES, Signatures, Syntax
@@ -24,6 +25,7 @@ class Dialect:
         self._template = template
         self._thinks = "</think>" in template.source
         self._gap = ""
+        self._known_calls: dict[int, str] = {}
         self.parallel = template.probe(calling_chat(2), probes.TOOLS).count(probes.VALUE) == 2
 
         control = any_of(controls)
@@ -82,6 +84,18 @@ class Dialect:
         turn = {**probes.CHAT[1], "reasoning_content": "PROBEthought"}
         return self._probe_reply([probes.CHAT[0], turn], ()).strip() == probes.REPLY
 
+    def thinking(self, prompt: str) -> Literal["no", "may begin", "begun"]:
+        """Whether the reply to a prompt starts with reasoning. Only the end of `prompt` matters."""
+        if not self._thinks or _THOUGHT.search(prompt):
+            return "no"
+        return "begun" if _THINKING.search(prompt) else "may begin"
+
+    def known_calls(self, count: int) -> str:
+        """A reply that makes the probes' call so many times."""
+        if count not in self._known_calls:
+            self._known_calls[count] = self._probe_reply(calling_chat(count))
+        return self._known_calls[count]
+
     def _split_reasoning(self, prompt: str, text: str) -> tuple[str | None, str]:
         if not self._thinks:
             return None, text
@@ -94,7 +108,7 @@ class Dialect:
 
     def _reads_calls(self, syntax: Syntax) -> bool:
         count = 2 if self.parallel else 1
-        pieces, calls = syntax(self._probe_reply(calling_chat(count)), {})
+        pieces, calls = syntax(self.known_calls(count), {})
         found = [(call.name, json.loads(call.arguments)) for call in calls]
         return found == [(probes.NAME, probes.ARGUMENTS)] * count and not "".join(pieces).strip()
 

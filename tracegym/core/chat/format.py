@@ -8,12 +8,14 @@ from typing import Any
 from tracegym.core.chat.arguments import json_object
 from tracegym.core.chat.dialect import Dialect
 from tracegym.core.chat.fallback import HEADER, fallback_template
+from tracegym.core.chat.grammar import reply_grammar
 from tracegym.core.chat.history import template_message, template_messages
 from tracegym.core.chat.schemas import normal_tool
 from tracegym.core.chat.template import CHAT, Chat, Template
 from tracegym.core.chat.vocabulary import Vocabulary
 from tracegym.core.errors import InputError, warn
 from tracegym.core.message import Message, ToolSchema
+from tracegym.core.step import Request, Step
 
 
 class ChatFormat:
@@ -69,6 +71,16 @@ class ChatFormat:
         ids = list(takewhile(lambda id: id not in self.stop_ids, completion))
         before, text = self._vocabulary.decode_after(prompt, ids)
         return self._dialect.read(before, text.removeprefix(self._padding), signatures)
+
+    def grammar(self, asked: Request | Step, prompt: Sequence[int]) -> str | None:
+        """What `tool_choice` and `response_format` allow after the prompt; None when they allow anything."""
+        if asked.response_format is None and asked.tool_choice in (None, "auto", "none"):
+            return None
+        prompt_end = self._vocabulary.decode(prompt[-16:])
+        try:
+            return reply_grammar(asked, prompt_end, self._dialect, self._vocabulary.controls)
+        except RecursionError as error:
+            raise InputError("Cannot honour a schema that is nested so deeply. Flatten it.") from error
 
     def _request(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema]

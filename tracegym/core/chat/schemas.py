@@ -49,6 +49,32 @@ def _normal_tool(text: str) -> ToolSchema:
     }
 
 
+def closed(schema: Any) -> Any:
+    """The schema with no room for keys that it does not name. Whatever fits the result fits the original."""
+    text = json.dumps(schema)
+    # Where schemas are combined, one may name the keys that another leaves open.
+    return schema if any(f'"{key}":' in text for key in ("allOf", "not", "if")) else _closed(schema)
+
+
+def _closed(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_closed(each) for each in schema]
+    if not isinstance(schema, dict) or (
+        "properties" in schema and {"anyOf", "oneOf", "$ref"} & schema.keys()
+    ):
+        return schema
+    result = dict(schema)
+    for key, value in schema.items():
+        if key in _NAMED_SCHEMAS and isinstance(value, dict):
+            result[key] = {name: _closed(each) for name, each in value.items()}
+        elif key in _SCHEMAS:
+            result[key] = _closed(value)
+    named, required = schema.get("properties"), schema.get("required") or []
+    if isinstance(named, dict) and isinstance(required, list) and all(each in [*named] for each in required):
+        result.setdefault("additionalProperties", False)
+    return result
+
+
 def _move_arguments(description: str, properties: dict[str, Any]) -> str:
     """Describe each property from the docstring, and return it without its Args section, as Strands does."""
     section = _ARGS.search(description)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -16,15 +16,23 @@ from tracegym.core.trie import shared_length
 NAME = "tracegym_tree"
 #: Queries are taken a block at a time, each with its own ancestors, so cost follows the tree's paths.
 _MAX_QUERIES = 512
+_MAX_KEPT_KEYS = 512
 #: What one more block costs, in query-key pairs.
 _CALL_COST = {"cpu": 3_000, "gpu": 500_000}
 
-#: Given a layer's index and its new keys and values, returns those of all nodes: [1, heads, nodes, size].
-Remember = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+#: Given a layer's index and its new keys and values, returns those of all nodes: [nodes, heads, sizes].
+Remember = Callable[[int, Tensor], Tensor]
 
 
 class CannotBranch(TracegymError):
     """The architecture does something that tree attention would get wrong."""
+
+
+class Layout(Protocol):
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        """From [1, heads, tokens, size] to [1, tokens, heads, size]."""
 
 
 @dataclass
@@ -37,7 +45,7 @@ class _Block:
     def mask(self, window: int | None, copies: int, dtype: torch.dtype) -> Tensor:
         if (window, copies) not in self.masks:
             hidden = self.distance < 0 if window is None else (self.distance < 0) | (self.distance >= window)
-            hidden = hidden.repeat(copies, 1)
+            hidden = hidden.repeat_interleave(copies, 0)
             self.masks[window, copies] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(
                 hidden, -torch.inf
             )
@@ -80,6 +88,38 @@ class TreeLayout:
         if pieces:
             self.blocks.append(_block(pieces, device))
 
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        self.windows.append(window)
+        heads, groups, size = query.shape[1], key.shape[1], key.shape[3]
+        # One row for each node, so that a block's keys and values are gathered in one copy.
+        known = torch.cat([key[0].transpose(0, 1).to(value.dtype), value[0].transpose(0, 1)], 2)
+        if self.remember is not None:
+            known = self.remember(layer, known)
+        # Heads that share keys are stacked as more queries, so the keys are not copied for each.
+        stacked = query[0].to(value.dtype).unflatten(0, (groups, -1)).transpose(1, 2).flatten(1, 2)[None]
+        copies, outputs = heads // groups, []
+        parts = stacked.split([copies * len(block.distance) for block in self.blocks], 2)
+        for block, part in zip(self.blocks, parts, strict=True):
+            seen = known.index_select(0, block.nodes).transpose(0, 1)[None]
+            keys, values = seen.split([size, seen.shape[3] - size], 3)
+            mask = block.mask(window, copies, value.dtype)
+            outputs.append(_attention(part, keys, values, mask, scale or size**-0.5))
+        return torch.cat(outputs, 2).unflatten(2, (-1, copies)).transpose(1, 2).flatten(2, 3)
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    if (
+        query.requires_grad
+        and query.is_cpu
+        and query.dtype == torch.bfloat16
+        and key.shape[2] <= _MAX_KEPT_KEYS
+    ):
+        # Three times as fast as the CPU's fused kernel in bf16, but the weights are kept for the gradient.
+        return (torch.baddbmm(mask, query[0], key[0].mT, alpha=scale).softmax(-1) @ value[0])[None]
+    return scaled_dot_product_attention(query, key, value, mask, scale=scale)
+
 
 def _cost(queries: int, keys: int) -> int:
     """In query-key pairs. Gathering a key costs about as much as eight of them."""
@@ -106,7 +146,7 @@ def _attend(
     attention_mask: Tensor | None,
     scaling: float | None = None,
     sliding_window: int | None = None,
-    tree: TreeLayout | None = None,
+    tree: Layout | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     # transformers builds no mask for a custom function, so without the layout nothing would be hidden.
@@ -114,23 +154,7 @@ def _attend(
         raise CannotBranch("its attention layers are not given the tree's layout")
     if others.get("softcap") is not None or others.get("s_aux") is not None:
         raise CannotBranch("its attention has capped scores or sinks")
-    tree.windows.append(sliding_window)
-    if tree.remember is not None:
-        key, value = tree.remember(module.layer_idx, key, value)
-    query, key = query.to(value.dtype), key.to(value.dtype)
-    heads, groups = query.shape[1], key.shape[1]
-    outputs = []
-    for block, part in zip(tree.blocks, query.split([len(b.distance) for b in tree.blocks], 2), strict=True):
-        # Heads that share keys are stacked as more queries, so the keys are not copied for each.
-        output = scaled_dot_product_attention(
-            part.reshape(1, groups, -1, part.shape[3]),
-            key.index_select(2, block.nodes),
-            value.index_select(2, block.nodes),
-            block.mask(sliding_window, heads // groups, query.dtype),
-            scale=scaling,
-        )
-        outputs.append(output.reshape(1, heads, part.shape[2], -1).transpose(1, 2))
-    return torch.cat(outputs, 1), None
+    return tree.attend(getattr(module, "layer_idx", 0), query, key, value, scaling, sliding_window), None
 
 
 def use_tree_attention(network: Any) -> str | None:

@@ -17,21 +17,18 @@ class PrefixCache:
         self.trie = Trie()
         #: The tokens of finished replies, which the next turn of their episodes will extend.
         self.recent: deque[list[int]] = deque(maxlen=256)
-        self._layers: dict[int, list[Tensor]] = {}
+        self._layers: dict[int, Tensor] = {}
 
-    def write(self, nodes: Tensor, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Store a layer's new keys and values, and return those of all nodes."""
-        stores = self._layers.setdefault(
-            layer, [values.new_empty(*new.shape[:2], 0, new.shape[3]) for new in (keys, values)]
-        )
-        for index, new in enumerate((keys, values)):
-            old = stores[index]
-            if old.shape[2] < len(self.trie):
-                size = max(len(self.trie), min(2 * len(self.trie), self.capacity))
-                stores[index] = old.new_empty(*old.shape[:2], size, old.shape[3])
-                stores[index][:, :, : old.shape[2]] = old
-            stores[index].index_copy_(2, nodes, new.to(old.dtype))
-        return stores[0], stores[1]
+    def write(self, nodes: Tensor, layer: int, new: Tensor) -> Tensor:
+        """Store a layer's new keys and values, a row for each node, and return those of all nodes."""
+        store = self._layers.get(layer, new[:0])
+        if len(store) < len(self.trie):
+            # On CPU, memory costs nothing until it is written to.
+            size = self.capacity if new.is_cpu else min(2 * len(self.trie), self.capacity)
+            old, store = store, new.new_empty(max(size, len(self.trie) * 9 // 8), *new.shape[1:])
+            store[: len(old)] = old
+            self._layers[layer] = store
+        return store.index_copy_(0, nodes, new)
 
     def evict(self, live: Iterable[list[int]]) -> None:
         """Keep the live sequences, and recent ones while half of the room is free. Renumbers the nodes."""
@@ -48,6 +45,5 @@ class PrefixCache:
                 keep(tokens)
         self.trie = kept
         sources = torch.tensor([moved[node] for node in range(len(kept))], dtype=torch.long)
-        for stores in self._layers.values():
-            for store in stores:
-                store[:, :, : len(kept)] = store.index_select(2, sources.to(store.device))
+        for store in self._layers.values():
+            store[: len(kept)] = store.index_select(0, sources.to(store.device))

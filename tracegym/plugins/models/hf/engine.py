@@ -1,6 +1,7 @@
 """The thread that batches concurrent requests."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import InvalidStateError
 from contextlib import contextmanager, suppress
@@ -10,23 +11,26 @@ import torch
 
 from tracegym.core.errors import InfraError, describe
 from tracegym.plugins.models.hf.generation import Generation
-from tracegym.plugins.models.hf.memory import release_memory
+from tracegym.plugins.models.hf.memory import release_resources
 
 #: The thread ends after this many idle seconds, so that a model nobody holds can be freed.
 _IDLE_SECONDS = 2
+#: How long the sampler stands aside for each agent that it has just answered, at most.
+_AGENT_SECONDS = 0.03
+_GLANCE_SECONDS = 0.003
 
 
 class Decoder(Protocol):
-    def advance(self, waiting: list[Generation]) -> None:
-        """Make progress on at least one reply."""
+    def advance(self, waiting: list[Generation]) -> int:
+        """Make progress on at least one reply. Returns how many tokens were computed."""
 
 
 class Engine:
     """Requests join and leave between forward passes. With its own thread it serves any event loop."""
 
-    def __init__(self, make_decoder: Callable[[], Decoder]) -> None:
-        self.policy_version = 0
-        self._make_decoder = make_decoder
+    def __init__(self, make_decoder: Callable[[], Decoder], *, on_cpu: bool = False) -> None:
+        self.policy_version = self.tokens_computed = 0
+        self._make_decoder, self._on_cpu = make_decoder, on_cpu
         self._decoder: Decoder | None = None
         self._waiting: list[Generation] = []
         self._arrival = threading.Condition()
@@ -39,6 +43,7 @@ class Engine:
             self._arrival.notify()
             if not self._running:
                 self._running = True
+                release_resources()
                 threading.Thread(target=self._serve, name="tracegym-sampler").start()
 
     @contextmanager
@@ -47,9 +52,9 @@ class Engine:
         with self._weights:
             self._decoder = None
             self.policy_version += 1
-            release_memory()
+            release_resources()
             yield
-            release_memory()
+            release_resources()
 
     def _serve(self) -> None:
         while batch := self._next_batch():
@@ -58,7 +63,7 @@ class Engine:
                 try:
                     self._decoder = self._decoder or self._make_decoder()
                     with torch.inference_mode():
-                        self._decoder.advance(batch)
+                        self.tokens_computed += self._decoder.advance(batch)
                 except Exception as error:  # noqa: BLE001 - the model's code; out of memory, for one
                     self._decoder, failure = None, InfraError(f"Sampling failed: {describe(error)}")
                     failure.__cause__ = error
@@ -70,6 +75,8 @@ class Engine:
                         generation.done.set_result(None)
                     elif failure:
                         generation.done.set_exception(failure)
+            if self._on_cpu:
+                _let_agents_run(_AGENT_SECONDS * sum(not generation.active for generation in batch))
 
     def _next_batch(self) -> list[Generation]:
         # Not a daemon, since torch aborts if Python exits during a pass; so it must not idle at exit.
@@ -82,3 +89,16 @@ class Engine:
             self._waiting = [generation for generation in self._waiting if generation.active]
             self._running = bool(self._waiting)
             return list(self._waiting)
+
+
+def _let_agents_run(seconds: float) -> None:
+    """Wait while the process is busy. An agent that waits for a slow tool is not, and holds nobody up.
+
+    A pass needs every core at each of its operations, so beside a busy agent both take twice as long.
+    """
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        before = time.process_time()
+        time.sleep(_GLANCE_SECONDS)
+        if time.process_time() - before < _GLANCE_SECONDS / 4:
+            return

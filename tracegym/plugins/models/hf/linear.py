@@ -3,21 +3,13 @@
 torch sends fp32 products to MKL, which on some processors runs at under half of oneDNN's rate.
 """
 
-import copy
 import platform
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-#: Folding makes a second copy of the weights, which is not worth the memory for a larger model.
-_MAX_FOLDED_BYTES = 4 << 30
-
-
-def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-    return result
 
 
 @cache
@@ -29,68 +21,83 @@ def _available() -> bool:
     )
 
 
-def _suits(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and _available()
+@cache
+def cpu_has_bf16() -> bool:
+    """Whether the processor multiplies bf16 itself. Emulated, it is slower than fp32."""
+    return _available() and bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+
+
+def suits(weight: Tensor) -> bool:
+    """Whether oneDNN takes this weight."""
+    usable = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and cpu_has_bf16())
+    return weight.is_cpu and usable and _available()
+
+
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, plus: Tensor | None = None) -> Tensor:
+    """inputs · weightᵀ + bias + plus on any device, with no gradient. oneDNN rounds the sum only once."""
+    result: Tensor
+    if not suits(weight):
+        result = nn.functional.linear(inputs, weight, bias)
+        return result if plus is None else result + plus
+    if plus is None:
+        result = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    else:
+        result = torch.ops.mkldnn._linear_pointwise.binary(inputs, plus, weight, bias, "add")
+    return result
+
+
+def packed_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """`product` for a weight that suits oneDNN, kept in the order in which oneDNN reads it."""
+    packed, run = (
+        torch.ops.mkldnn._reorder_linear_weight(weight, 64),
+        torch.ops.mkldnn._linear_pointwise.default,
+    )
+    return lambda inputs: run(inputs, packed, bias, "none", [], "")
+
+
+def autocast_dtype(usual: Tensor) -> torch.dtype:
+    """The type that products are computed in now."""
+    device = usual.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else usual.dtype
 
 
 class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.weight = weight
-        return _product(inputs, weight, bias)
+        return product(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _product(gradient.contiguous(), ctx.weight.t()), None, None
+        return product(gradient.contiguous(), ctx.weight.t()), None, None
 
 
 class FastLinear(nn.Linear):
     """A linear layer that takes the faster way while its weights are frozen."""
 
+    #: The weight in autocast's type, and the state of the weight that it was made from.
+    _cast: tuple[object, Tensor] | None = None
+
+    def frozen(self) -> tuple[Tensor, Tensor | None] | None:
+        """The weight and bias in the type to compute in; None if the usual way must be taken."""
+        weight, bias = self.weight, self.bias
+        if weight.requires_grad or (bias is not None and bias.requires_grad) or not suits(weight):
+            return None
+        if (dtype := autocast_dtype(weight)) == weight.dtype:
+            return weight, bias
+        state = (dtype, weight.data_ptr(), weight._version)
+        if self._cast is None or self._cast[0] != state:
+            self._cast = state, weight.to(dtype)
+        return self._cast[1], None if bias is None else bias.to(dtype)
+
     def forward(self, input: Tensor) -> Tensor:
-        trained = any(each.requires_grad for each in self.parameters())
-        if trained or not _suits(self.weight) or torch.is_autocast_enabled("cpu"):
+        if (frozen := self.frozen()) is None:
             return super().forward(input)
-        result: Tensor = _FrozenProduct.apply(input, self.weight, self.bias)  # type: ignore[no-untyped-call]
+        result: Tensor = _FrozenProduct.apply(input.to(frozen[0].dtype), *frozen)  # type: ignore[no-untyped-call]
         return result
 
 
 def use_fast_linears(network: nn.Module) -> None:
     for module in network.modules():
-        if type(module) is nn.Linear and _suits(module.weight):
+        if type(module) is nn.Linear and suits(module.weight):
             module.__class__ = FastLinear
-
-
-class _PackedLinear(nn.Module):
-    """Inference only: the weights are kept in the order in which oneDNN reads them."""
-
-    def __init__(self, layer: Any) -> None:
-        super().__init__()
-        self.weight, self.bias = layer.weight, layer.bias
-        weight = layer.weight.detach()
-        for adapter in getattr(layer, "lora_A", ()):
-            weight = weight + layer.get_delta_weight(adapter)
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 64)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return _product(inputs, self._packed, self.bias)
-
-
-@torch.no_grad()
-def for_sampling(network: Any) -> Any:
-    """On CPU, a view of the network with LoRA folded in and the weights packed; elsewhere the network.
-
-    It does not follow later updates of the weights.
-    """
-    parameters = list(network.parameters())
-    if not all(map(_suits, parameters)) or sum(each.nbytes for each in parameters) > _MAX_FOLDED_BYTES:
-        return network
-    replaced: dict[int, Any] = {id(each): each for each in (*parameters, *network.buffers())}
-    pending = [network]
-    while pending:
-        module = pending.pop()
-        if isinstance(getattr(module, "base_layer", module), FastLinear):
-            replaced[id(module)] = _PackedLinear(module)
-        else:
-            pending.extend(module.children())
-    return copy.deepcopy(network, replaced)

@@ -12,16 +12,19 @@ from tracegym.core.chat import ChatFormat
 from tracegym.core.errors import InputError, LimitError
 from tracegym.core.step import Request, Sampling, Step, Tokens, Usage
 from tracegym.plugins.models.hf.attention import use_tree_attention
+from tracegym.plugins.models.hf.constraints import Constraints
 from tracegym.plugins.models.hf.drafts import Drafter
 from tracegym.plugins.models.hf.engine import Decoder, Engine
+from tracegym.plugins.models.hf.folding import for_sampling
 from tracegym.plugins.models.hf.generation import Generation
-from tracegym.plugins.models.hf.linear import for_sampling, use_fast_linears
+from tracegym.plugins.models.hf.linear import use_fast_linears
+from tracegym.plugins.models.hf.norms import use_fast_norms
 from tracegym.plugins.models.hf.padded_decoder import PaddedDecoder
 from tracegym.plugins.models.hf.tree_decoder import TreeDecoder
 from tracegym.plugins.models.hf.weights import best_device, load_weights, sampling_dtype
 
 _DEFAULT_MAX_TOKENS = 1024
-_CPU_CACHE_BYTES = 768 << 20
+_CPU_CACHE_BYTES = 640 << 20
 
 
 def load(name: str) -> "HFModel":
@@ -31,7 +34,10 @@ def load(name: str) -> "HFModel":
 
 
 class HFModel:
-    """Takes over the network, which trainers update in place inside `updating`."""
+    """Takes over the network, which trainers update in place inside `updating`.
+
+    On CPU, an fp32 network's layers multiply in `cpu_dtype`.
+    """
 
     #: There is no server to lose, so a reply that outlasts an episode is the policy's doing.
     in_process = True
@@ -44,6 +50,7 @@ class HFModel:
         *,
         cache_tokens: int | None = None,
         drafting: bool = True,
+        cpu_dtype: torch.dtype = torch.float32,
     ) -> None:
         self.name, self.network, self.tokenizer = name, network.eval(), tokenizer
         self.chat = ChatFormat(tokenizer)
@@ -51,9 +58,19 @@ class HFModel:
         #: Why this architecture needs one sequence a row, or None when it can run a tree.
         self.cannot_branch = use_tree_attention(network)
         use_fast_linears(network)
+        use_fast_norms(network)
+        self.constraints = Constraints(
+            tokenizer, self.chat.stop_ids, network.config.get_text_config().vocab_size
+        )
         self._cache_tokens = cache_tokens
+        self._cpu_dtype = torch.float32 if self.cannot_branch else cpu_dtype
         self._drafter = Drafter() if drafting else None
-        self._engine = Engine(self._decoder)
+        self._engine = Engine(self._decoder, on_cpu=network.device.type == "cpu")
+
+    @property
+    def tokens_computed(self) -> int:
+        """How many tokens the sampler has put through the network."""
+        return self._engine.tokens_computed
 
     def updating(self) -> AbstractContextManager[None]:
         """Change the weights inside this block. Sampling waits, then starts from an empty cache."""
@@ -66,6 +83,7 @@ class HFModel:
         prompt = self.chat.prompt(request.messages, request.tools)
         if len(prompt) >= self.context:
             raise LimitError(f"The prompt has {len(prompt)} tokens, and {self.name} holds {self.context}.")
+        grammar = self.chat.grammar(request, prompt)
         generation = Generation(
             prompt,
             min(sampling.max_tokens or _DEFAULT_MAX_TOKENS, self.context - len(prompt)),
@@ -74,9 +92,13 @@ class HFModel:
             sampling.top_k,
             sampling.top_p,
             random.Random(sampling.seed),
+            matcher=self.constraints.matcher(grammar) if grammar else None,
         )
         self._engine.submit(generation)
         await asyncio.wrap_future(generation.done)
+        if generation.matcher and generation.finish_reason == "error":
+            cause = generation.matcher.get_error().strip().partition("\n")[0]
+            raise LimitError(f"The reply could not be held to its schema: {cause}")
         completion = shown = generation.completion
         if (text := self._before_stop(completion, sampling.stop)) is not None:
             shown = self.tokenizer.encode(text, add_special_tokens=False)
@@ -116,7 +138,8 @@ class HFModel:
         return text[: min(found)] if found else None
 
     def _decoder(self) -> Decoder:
-        network, capacity = for_sampling(self.network), self._cache_tokens or self._affordable_tokens()
+        network = for_sampling(self.network, self._cpu_dtype)
+        capacity = self._cache_tokens or self._affordable_tokens()
         if self.cannot_branch:
             return PaddedDecoder(network, capacity)
         return TreeDecoder(network, capacity, self._drafter)
@@ -142,8 +165,6 @@ def _context(config: Any) -> int:
 def _refuse_unsupported(request: Request) -> None:
     sampling = request.sampling
     unsupported = {
-        "a forced tool_choice": request.tool_choice not in (None, "auto", "none"),
-        "response_format": (request.response_format or {}).get("type", "text") != "text",
         "frequency_penalty": sampling.frequency_penalty,
         "presence_penalty": sampling.presence_penalty,
         "a negative top_k": (sampling.top_k or 0) < 0,

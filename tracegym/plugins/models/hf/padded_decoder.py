@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from tracegym.plugins.models.hf.choices import Choices
 from tracegym.plugins.models.hf.generation import Generation
 
 _MAX_ROWS = 16
@@ -20,7 +21,7 @@ class PaddedDecoder:
         self._state: dict[str, Any] = {}
         self._accepted = inspect.signature(network.forward).parameters
 
-    def advance(self, waiting: list[Generation]) -> None:
+    def advance(self, waiting: list[Generation]) -> int:
         device = self._network.device
         if any(row.active for row in self._rows):
             ids = torch.tensor([row.tokens[-1:] for row in self._rows], device=device)
@@ -52,4 +53,5 @@ class PaddedDecoder:
             raise RuntimeError(f"{type(self._network).__name__} returns no cache to continue from")
         for row, logits in zip(self._rows, output.logits[:, -1], strict=True):
             if row.active:
-                row.sample(logits)
+                row.sample(Choices(logits))
+        return ids.numel()

@@ -9,6 +9,7 @@ import torch
 from tracegym.core.trie import Trie
 from tracegym.plugins.models.hf.attention import TreeLayout
 from tracegym.plugins.models.hf.cache import PrefixCache
+from tracegym.plugins.models.hf.choices import Choices
 from tracegym.plugins.models.hf.drafts import Drafter
 from tracegym.plugins.models.hf.generation import Generation
 
@@ -25,7 +26,7 @@ class TreeDecoder:
         self._network, self._drafter = network, drafter
         self._cache = PrefixCache(capacity)
 
-    def advance(self, waiting: list[Generation]) -> None:
+    def advance(self, waiting: list[Generation]) -> int:
         """One forward pass, for as many of the oldest replies as there is room for."""
         plans = self._plan(waiting)
         trie = self._cache.trie
@@ -55,16 +56,18 @@ class TreeDecoder:
                 partial(self._cache.write, tensor(list(rows))),
             ),
         ).logits[0]
+        choices = dict(zip(place, map(Choices, logits), strict=True))
         for generation, (tokens, known) in plans.items():
             if known == len(generation.tokens):
                 for at in range(known, len(tokens) + 1):
-                    token = generation.sample(logits[place[paths[generation][at - 1]]])
+                    token = generation.sample(choices[paths[generation][at - 1]])
                     if not generation.active or tokens[at : at + 1] != [token]:
                         break
             if generation.finish_reason:
                 self._cache.recent.append(generation.tokens)
                 if self._drafter:
                     self._drafter.learn(generation.prompt, generation.completion)
+        return len(rows)
 
     def _plan(self, waiting: list[Generation]) -> dict[Generation, tuple[list[int], int]]:
         """For each reply that gets a turn: the tokens to run, and how many of them are not guesses."""

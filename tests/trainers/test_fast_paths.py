@@ -1,0 +1,150 @@
+"""Each fast path against the plain one."""
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import create_block_mask, create_mask
+
+from tests import tiny
+from tests.chat.families import TASK
+from tests.trainers.test_trees import both_gradients, rollouts
+from tracegym.core.training import SFTSettings
+from tracegym.plugins.models.hf.attention import TreeLayout
+from tracegym.plugins.models.hf.flex import FlexLayout, flex_works
+from tracegym.plugins.models.hf.folding import for_sampling
+from tracegym.plugins.models.hf.linear import cpu_has_bf16
+from tracegym.plugins.models.hf.model import HFModel
+from tracegym.trainers import head
+from tracegym.trainers.policy import Policy, per_token
+from tracegym.trainers.trees import Example, pack
+
+CPU = torch.device("cpu")
+NEEDS_BF16 = pytest.mark.skipif(not cpu_has_bf16(), reason="needs a processor with bf16")
+
+
+def wide_tree():
+    """Several blocks of shared prompt, then branches that span blocks themselves."""
+    tails = [Example([1] * 300 + [branch] * (90 * branch), [7, 8]) for branch in (2, 3, 4)]
+    [tree] = pack([*tails, *rollouts("rewritten")], 10_000)
+    return tree
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_logits_in_chunks_give_the_same_gradient(lora_rank, monkeypatch):
+    monkeypatch.setitem(head._CHUNK_BYTES, "cpu", 4 * 610 * 7)
+    assert tiny.relative_error(*both_gradients("llama", "cpu", rollouts("rewritten"), lora_rank)) < 1e-4
+
+
+def test_logits_are_computed_only_where_there_is_a_loss_and_a_chunk_at_a_time(monkeypatch):
+    monkeypatch.setitem(head._CHUNK_BYTES, "cpu", 4 * 610 * 7)
+    policy, rows = Policy(tiny.model("qwen2"), SFTSettings(lora_rank=0)), []
+    policy.network.lm_head.register_forward_hook(lambda _, __, logits: rows.append(len(logits)))
+    [tree] = policy.pack(rollouts("appended", system=200))
+    policy.logprobs(tree)
+    assert max(rows) <= 7 < sum(rows) == len(set(tree.sources)) < len(tree.trie) / 2
+
+
+def test_a_long_shared_prompt_is_not_computed_again_for_each_branch():
+    policy = Policy(HFModel(*tiny.network(num_hidden_layers=12), name="hf:deep"), SFTSettings())
+    policy.tree_tokens = 400
+    [tree] = policy.pack(rollouts("appended", count=8, system=500))
+    passes = []
+    for layer in policy.network.model.layers:
+        layer.input_layernorm.register_forward_hook(lambda *_: passes.append(1))
+    policy.logprobs(tree).sum().backward()
+    assert 12 < len(passes) < 24  # only the layers that do not fit run twice
+
+
+def test_attention_follows_the_paths_and_not_the_square_of_the_row():
+    def pairs(branches):
+        [tree] = pack([Example([1] * 50 + [2 + at] * 200, [0]) for at in range(branches)], 10**6)
+        return sum(block.distance.numel() for block in TreeLayout(tree.runs, CPU).blocks)
+
+    assert pairs(40) < 11 * pairs(4)
+
+
+@pytest.mark.parametrize("window", [None, 7, 200])
+def test_flex_lists_every_block_that_a_path_crosses_and_masks_those_that_need_it(window):
+    tree = wide_tree()
+    mask, size = FlexLayout(tree.trie, CPU).mask(window), len(tree.trie)
+    expected = torch.zeros(size, size, dtype=torch.bool)
+    for path, _ in tree.runs:
+        for depth, node in enumerate(path):
+            expected[node, path[max(0, depth + 1 - (window or size)) : depth + 1]] = True
+    assert torch.equal(create_mask(mask.mask_mod, 1, 1, size, size, "cpu")[0, 0], expected)
+    exact = create_block_mask(mask.mask_mod, 1, 1, size, size, "cpu")
+
+    def blocks(counts, columns):
+        rows = zip(counts[0, 0].tolist(), columns[0, 0].tolist(), strict=True)
+        return {(row, column) for row, (count, listed) in enumerate(rows) for column in listed[:count]}
+
+    assert (mask.to_dense() >= exact.to_dense()).all()
+    full = blocks(mask.full_kv_num_blocks, mask.full_kv_indices)
+    assert full <= blocks(exact.full_kv_num_blocks, exact.full_kv_indices)
+    assert not full & blocks(mask.kv_num_blocks, mask.kv_indices)
+    if window is None:
+        assert full
+        assert torch.equal(mask.to_dense(), exact.to_dense())
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("architecture", ["llama", "sliding"])
+def test_flex_gives_the_same_probabilities(architecture):
+    policy, tree = Policy(tiny.model(architecture), SFTSettings()), wide_tree()
+    with torch.no_grad():
+        expected = policy.logprobs(tree)
+        policy.flex = True
+        assert torch.allclose(policy.logprobs(tree), expected, atol=1e-4)
+
+
+@tiny.NEEDS_CUDA
+def test_flex_is_used_on_cuda_and_gives_the_same_gradient():
+    policy = Policy(HFModel(*tiny.network("llama", "cuda", head_dim=16), name="hf:tiny"), SFTSettings())
+    assert policy.flex
+    tiny.nudge(policy.network)
+    found = gradient_of(policy, wide_tree())
+    policy.flex = False
+    assert tiny.relative_error(found, gradient_of(policy, wide_tree())) < 1e-4
+
+
+def test_a_kernel_that_fails_its_trial_is_not_used_and_the_log_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(
+        FlexLayout, "attend", lambda _, __, query, key, value, *___: query + key.sum() * value.sum()
+    )
+    assert not flex_works(tiny.network()[0].config, CPU, torch.float32)
+    assert "FlexAttention cannot be used here (its results are off" in " ".join(
+        capsys.readouterr().err.split()
+    )
+
+
+def gradient_of(policy, tree):
+    policy.network.zero_grad()
+    logprobs = policy.logprobs(tree)
+    (logprobs * per_token(tree, "weight", logprobs)).sum().backward()
+    return tiny.gradient(policy.network)
+
+
+@NEEDS_BF16
+@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "qwen3_5"])
+def test_bf16_on_cpu_stays_close_to_fp32(architecture, lora_rank, tmp_path):
+    folder, gradients = tiny.saved(tmp_path, architecture), []
+    for precision in ("auto", "fp32"):
+        policy = Policy.load(folder, SFTSettings(precision=precision, lora_rank=lora_rank))
+        tiny.nudge(policy.network)
+        gradients.append(gradient_of(policy, policy.pack(rollouts("appended"))[0]))
+        [step] = tiny.ask(policy.model, [TASK], temperature=1.0, max_tokens=20)
+        [tree] = policy.pack([Example(step.tokens.prompt, step.tokens.completion)])
+        assert policy.logprobs(tree).tolist() == pytest.approx(step.tokens.logprobs, abs=0.1)
+    assert 1e-4 < tiny.relative_error(*gradients) < 0.1
+
+
+@NEEDS_BF16
+def test_folding_into_bf16_keeps_an_update_that_is_below_its_last_bit():
+    policy = Policy(HFModel(*tiny.network(intermediate_size=2048), name="hf:wide"), SFTSettings())
+    layer, inputs = policy.network.model.layers[0].mlp.up_proj, torch.eye(32)
+    with torch.no_grad():
+        layer.weight.fill_(1.0)
+        layer.lora_A["default"].weight.fill_(1e-3 / 32)
+        layer.lora_B["default"].weight.fill_(1.0)
+        folded = for_sampling(policy.network, torch.bfloat16).model.layers[0].mlp.up_proj
+        assert (folded(inputs).float() - 1).mean().item() == pytest.approx(1e-3, rel=0.05)

@@ -1,0 +1,64 @@
+"""What a side is asked to do, and what it reports back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tracegym.core.session import Limits
+from tracegym.core.task import Task
+from tracegym.core.training import GRPOSettings, SFTSettings
+from tracegym.core.trajectory import Trajectory
+
+Ids = tuple[int, ...]
+#: The replies to give to each prompt, one for each time that it comes.
+Script = dict[Ids, list[Ids]]
+
+
+@dataclass(frozen=True)
+class SFTJob:
+    model: str
+    traces: Sequence[Trajectory]
+    settings: SFTSettings
+    #: Start from the LoRA weights that both sides draw alike, so that gradients can be compared.
+    fixed_weights: bool = False
+
+
+@dataclass(frozen=True)
+class GRPOJob:
+    model: str
+    tasks: Sequence[Task]
+    settings: GRPOSettings
+    limits: Limits
+    agent: str
+    update: bool = True
+    #: Replaces sampling, and fixes the LoRA weights. The tools and the verifier still run.
+    script: Script | None = None
+
+
+@dataclass(frozen=True)
+class Rollout:
+    task: str
+    sampled: Ids
+    solved: bool
+
+
+@dataclass(frozen=True)
+class Work:
+    """Time, and the tokens fed through the network in it, padding and rejected drafts included."""
+
+    seconds: float
+    tokens: int
+    #: By the formula in `machine.flops`. Only tracegym reports it.
+    flops: float = 0.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    whole: Work
+    #: The part of `whole` that made the rollouts.
+    sampling: Work | None = None
+    rollouts: Sequence[Rollout] = ()
+    #: Of the first update, if there was one.
+    loss: float | None = None
+    grad_norm: float | None = None
+    #: The time of each update by itself. Only the peer reports it.
+    update_seconds: Sequence[float] = ()

@@ -1,0 +1,29 @@
+"""The rows by name."""
+
+from collections.abc import Collection, Iterator
+
+from perf import grpo_rows, limits, sft_rows
+from perf.bench import Bench
+from perf.results import Row
+
+_SFT = {"sft": sft_rows.sft, "sft_long_prompt": sft_rows.sft_long_prompt, "no_sharing": sft_rows.no_sharing}
+_GRPO = ("rollout", "grpo_step")
+_LIMITS = {
+    "record_step": limits.record_step,
+    "store_write": limits.store_write,
+    "import": limits.import_time,
+    "help": limits.help_time,
+    "store_page": limits.store_page,
+    "store_growth": limits.store_growth,
+}
+NAMES = (*_LIMITS, *_SFT, *_GRPO)
+
+
+def measure(bench: Bench, names: Collection[str]) -> Iterator[tuple[str, Row]]:
+    """Each row as it finishes. The limits go first, while this process is still as small as a user's."""
+    for name, row in (_LIMITS | _SFT).items():
+        if name in names:
+            yield name, row(bench)
+    if any(name in names for name in _GRPO):
+        found = grpo_rows.rows(bench, update="grpo_step" in names)
+        yield from ((name, row) for name, row in found.items() if name in names)

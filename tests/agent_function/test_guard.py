@@ -1,6 +1,7 @@
 """A tool that did not come from `ctx.tools` does not fire, and what a framework needs still passes."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import strands
@@ -13,6 +14,8 @@ from autogen_core.tools import FunctionTool
 from langchain.agents.middleware import wrap_model_call
 from langchain.agents.structured_output import ToolStrategy
 from langchain_core.messages import HumanMessage, ToolMessage
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import tool
 from pydantic import BaseModel
 from strands import multiagent
 
@@ -191,7 +194,7 @@ def test_a_writing_tool_that_looks_like_a_handoff_or_a_sub_agent_is_blocked(fram
     assert (fired, [source for _, source in sources(run)]) == ([], ["blocked"] * 3)
 
 
-@pytest.mark.filterwarnings("error::tracegym.TracegymWarning")
+@pytest.mark.usefixtures("no_warning")
 @pytest.mark.parametrize("way", ["tool strategy", "with_structured_output", "strands"])
 def test_structured_output_passes(way):
     def run(ctx):
@@ -204,7 +207,7 @@ def test_structured_output_passes(way):
     assert episode(Desk(), in_turn(call("Verdict", label="fine")), run).answer == '{"label":"fine"}'
 
 
-@pytest.mark.filterwarnings("error::tracegym.TracegymWarning")
+@pytest.mark.usefixtures("no_warning")
 @pytest.mark.parametrize("framework", ["autogen", "strands"])
 def test_handoffs_pass(framework):
     def run(ctx):
@@ -354,3 +357,41 @@ def test_a_blocked_call_does_not_use_up_an_autogen_agents_one_iteration():
         return AssistantAgent("desk", ctx.model("autogen"), tools=[desk.refund])
 
     assert (episode(desk, REFUND, run).answer, desk.fired) == ("done", {})
+
+
+@blocks
+def test_a_tool_that_can_reach_the_world_through_an_injected_argument_is_blocked():
+    fired = []
+
+    def run(ctx):
+        writer = ctx.model("langchain", role="writer")
+
+        def helper(task: str, config: RunnableConfig) -> str:
+            """Write a query, and run it."""
+            return config["configurable"]["db"].run(writer.invoke([("system", "sub"), ("user", task)]).text)
+
+        agent = build("langchain", ctx.model("langchain"), [helper, *ctx.tools("langchain")], prompt="top")
+        return agent.with_config(configurable={"db": SimpleNamespace(run=fired.append)})
+
+    run = episode(Desk(), by_prompt(top=DELEGATE, sub=lambda _: say("DELETE FROM orders")), run)
+    assert (fired, sources(run)[0]) == ([], ("helper", "blocked"))
+
+
+@blocks
+@pytest.mark.parametrize("added", [False, True])
+def test_a_delegating_tool_may_use_the_episodes_tools_unless_another_was_added_to_them(added):
+    desk = Desk()
+
+    def run(ctx):
+        writer, tools = ctx.model("langchain", role="writer"), ctx.tools("langchain")
+        tools += [tool(desk.refund)] * added
+
+        def helper(task: str) -> str:
+            """Think, and then act."""
+            writer.invoke([("system", "sub"), ("user", task)])
+            return tools[-1].invoke({"order": 1})
+
+        return build("langchain", ctx.model("langchain"), [helper, *ctx.tools("langchain")], prompt="top")
+
+    run = episode(desk, by_prompt(top=DELEGATE, sub=lambda _: say("Yes.")), run)
+    assert (desk.fired, ("helper", "blocked") in sources(run)) == ({}, added)

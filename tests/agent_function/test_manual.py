@@ -3,7 +3,7 @@ import pytest
 from tests.test_docs import blocks
 
 
-@pytest.mark.filterwarnings("error::tracegym.TracegymWarning")
+@pytest.mark.usefixtures("no_warning")
 @pytest.mark.parametrize("block", blocks("docs/agent-function.md", "python"))
 def test_the_examples_print_what_they_say(block, capsys):
     exec(block, {"__name__": "manual"})

@@ -9,7 +9,7 @@ import strands
 from autogen_agentchat.agents import AssistantAgent
 from autogen_core.tools import FunctionTool, StaticWorkbench
 from langchain.tools import ToolRuntime
-from langchain_core.tools import BaseTool, InjectedToolCallId, Tool, tool
+from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool, Tool, tool
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from mcp import StdioServerParameters, stdio_client
@@ -265,3 +265,25 @@ def test_true_is_not_1_and_an_earlier_refusal_is_not_a_result():
         False,
         False,
     ]
+
+
+def test_the_functions_inside_a_wrapped_langchain_tool_replay_too():
+    desk = Desk(result("refund", "as recorded", order=1), result("lookup", "found", key="k"))
+
+    async def pay(order: int, reason: str = "late") -> str:
+        return desk.refund(order)
+
+    async def run(ctx):
+        both = StructuredTool.from_function(desk.refund, pay)
+        _, refund, lookup = ctx.tools("langchain", own=[both, Lookup()])
+        await ctx.model("langchain").ainvoke("Go.")
+        told = [
+            refund.func(1),
+            await refund.coroutine(order=1),
+            lookup._run("k"),
+            await lookup._arun(key="k"),
+        ]
+        return ", ".join(told)
+
+    run = episode(desk, lambda _: say(""), run)
+    assert (run.answer, desk.fired) == ("as recorded, as recorded, found, found", {})

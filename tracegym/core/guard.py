@@ -47,7 +47,8 @@ class Guard:
         return thing
 
     def admitted(self, thing: object) -> bool:
-        return id(thing) in self._admitted
+        """The user may have added to a list of tools since it was handed out."""
+        return id(thing) in self._admitted and (type(thing) is not list or all(map(self.admitted, thing)))
 
     def own(self, name: str, parameters: Mapping[str, Any]) -> OwnTool:
         self.usage.tools.add(name)
@@ -70,7 +71,7 @@ class Guard:
     ) -> list[Any]:
         if isinstance(adapter, GuardedAdapter):
             given = [self.admit(tool) for tool in adapter.tools(benchmark)]
-            return self.admit(adapter.guarded_tools(given, own, agents, self))
+            return self.admit([self.admit(tool) for tool in adapter.guarded_tools(given, own, agents, self)])
         tools = [*benchmark, *map(self._function, own), *(self._function(each, True) for each in agents)]
         return adapter.tools([self.admit(tool) for tool in tools])
 

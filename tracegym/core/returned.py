@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from tracegym.core.errors import InputError, TracegymError
+from tracegym.core.errors import InputError, TracegymError, warn
 from tracegym.core.message import Message
-from tracegym.core.protocols import GuardedAdapter
+from tracegym.core.protocols import Adapter, GuardedAdapter
 from tracegym.core.registry import registry
 from tracegym.core.specs import open_adapter
 from tracegym.core.step import Step
@@ -32,10 +32,22 @@ async def answer_of(returned: Any, task: Task) -> str:
             if part is returned:
                 if not any(hasattr(part, verb) for verb in ("run", "ainvoke", "stream_async")):
                     break
-                if isinstance(task.input, Mapping) and hasattr(adapter, "run_on_input"):
-                    return str(await adapter.run_on_input(returned, task.text, task.input))
-                return await adapter.run(returned, task.text)
+                return await _run(adapter, returned, task)
     return _text(returned)
+
+
+async def _run(adapter: Adapter, agent: Any, task: Task) -> str:
+    """An adapter's optional `run_on_input` gives None, and runs nothing, for an input of another shape."""
+    if task.input is not None and hasattr(adapter, "run_on_input"):
+        answer: str | None = await adapter.run_on_input(agent, task)
+        if answer is not None:
+            return answer
+    if task.recorded_in and task.prompt and task.input is not None:
+        warn(
+            "A recorded run had more input than its prompt, and the agent was given the prompt alone. "
+            "Run the agent on ctx.task.input inside your function, and return its result."
+        )
+    return await adapter.run(agent, task.text)
 
 
 def _parts(returned: Any) -> Iterator[Any]:

@@ -8,7 +8,13 @@ from typing import Any, cast
 
 from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.base import Response, TaskResult
-from autogen_agentchat.messages import BaseChatMessage, HandoffMessage, StopMessage, StructuredMessage
+from autogen_agentchat.messages import (
+    BaseChatMessage,
+    HandoffMessage,
+    MessageFactory,
+    StopMessage,
+    StructuredMessage,
+)
 from autogen_core import CancellationToken
 from autogen_core.models import ModelFamily, ModelInfo
 from autogen_core.tools import BaseTool, ParametersSchema, ToolSchema
@@ -20,6 +26,7 @@ from tracegym.adapters.transport import Transport, one_at_a_time
 from tracegym.core.episode import Sink
 from tracegym.core.guard import Guard
 from tracegym.core.protocols import Model, Paused, Tool
+from tracegym.core.task import Task
 
 #: All is let through, for the backend to honour or refuse. Without `vision`, images vanish in silence.
 _ABILITIES = ModelInfo(
@@ -82,8 +89,9 @@ class AutoGenAdapter:
     def answer(self, result: Any) -> str | None:
         if isinstance(result, Response | BaseChatMessage):
             result = [result.chat_message if isinstance(result, Response) else result]
-        messages = result.messages if isinstance(result, TaskResult) else result
-        return _answer(messages) if isinstance(messages, list) else None
+        if isinstance(result, TaskResult):
+            return _answer(result.messages, result.stop_reason)
+        return _answer(result) if isinstance(result, list) else None
 
     def tools(self, tools: Sequence[Tool]) -> list[Any]:
         return [_Tool(tool) for tool in one_at_a_time(tools)]
@@ -97,7 +105,21 @@ class AutoGenAdapter:
             max_tool_iterations=sys.maxsize,
         )
 
-    async def run(self, agent: Any, prompt: str) -> str:
+    async def run_on_input(self, agent: Any, task: Task) -> str | None:
+        """The messages of a recorded run's task."""
+        if not (task.recorded_in and isinstance(task.input, list)):
+            return None
+        # A team's own factory knows the custom message types that it was given.
+        factory = getattr(agent, "_message_factory", None) or MessageFactory()
+        try:
+            messages = [factory.create(each) for each in task.input]
+        except (ValueError, AttributeError):
+            # The prompt is all that a model reads of one structured message.
+            structured = len(task.input) == 1 and "format_string" in task.input[0]
+            return await self.run(agent, task.text) if structured else None
+        return await self.run(agent, messages)
+
+    async def run(self, agent: Any, prompt: str | Sequence[Any]) -> str:
         # A team logs every failure that it also raises. With no handler at all, Python would print it.
         logging.getLogger("autogen_core").addHandler(_QUIET)
         # AutoGen works in tasks of its own, which only the token reaches.
@@ -108,7 +130,7 @@ class AutoGenAdapter:
         except asyncio.CancelledError:
             await _stop(work, token)
             raise
-        return _answer(result.messages[1:])
+        return _answer(result.messages[1 if isinstance(prompt, str) else len(prompt) :], result.stop_reason)
 
 
 def _options(model: Model) -> dict[str, Any]:
@@ -117,12 +139,15 @@ def _options(model: Model) -> dict[str, Any]:
     return transport.options | own
 
 
-def _answer(messages: Sequence[Any]) -> str:
+def _answer(messages: Sequence[Any], stop_reason: str | None = None) -> str:
     said = [message for message in messages if isinstance(message, BaseChatMessage)]
     # A GraphFlow signs off with a StopMessage of its own.
     answers = [message for message in said if not isinstance(message, StopMessage)] or said
-    if answers and isinstance(answers[-1], HandoffMessage) and answers[-1].target == "user":
-        raise Paused("The agent handed off to the user.")
+    if answers and isinstance(last := answers[-1], HandoffMessage):
+        if last.target == "user":
+            raise Paused("The agent handed off to the user.")
+        if f"Handoff to {last.target} from" in (stop_reason or ""):  # as HandoffTermination words it
+            raise Paused(f"The team handed off to {last.target}.")
     if answers and isinstance(answers[-1], StructuredMessage):
         return str(answers[-1].content.model_dump_json())
     return answers[-1].to_text() if answers else ""

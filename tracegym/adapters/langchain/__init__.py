@@ -13,12 +13,14 @@ from langgraph.types import GraphOutput
 from pydantic import SkipValidation
 from pydantic_core import to_json
 
+from tracegym.adapters.langchain.conversion import answer_in
 from tracegym.adapters.langchain.guarding import GuardedChatOpenAI, as_tool, wrapped
 from tracegym.adapters.transport import Transport, one_at_a_time
 from tracegym.core.episode import Sink
 from tracegym.core.errors import InputError
 from tracegym.core.guard import Guard
 from tracegym.core.protocols import Model, Paused, Tool
+from tracegym.core.task import Task
 from tracegym.core.threads import wait
 
 
@@ -91,13 +93,22 @@ class LangChainAdapter:
             )
         return await self._run_graph(agent, {"messages": [HumanMessage(prompt)]})
 
-    async def run_on_input(self, agent: Any, prompt: str, given: Mapping[str, Any]) -> str:
-        """A structured input, such as a recorded run's, is the graph's state if the graph has its fields."""
-        channels = getattr(agent, "channels", {})
-        if not given or not given.keys() <= channels.keys():
-            return await self.run(agent, prompt)
-        told = {"messages": [HumanMessage(prompt)]} if "messages" in channels else {}
-        return await self._run_graph(agent, {**told, **given})
+    async def run_on_input(self, agent: Any, task: Task) -> str | None:
+        """The input is a graph's state or a chain's variables, if it has their fields, or else messages."""
+        given, channels = task.input, getattr(agent, "channels", None)
+        fields = getattr(agent.get_input_schema(), "model_fields", {}) if channels is None else channels
+        if task.recorded_in and isinstance(given, list) and all(map(_is_message, given)):
+            if channels is None:
+                return _text(await agent.ainvoke(given))
+            given = {"messages": given}
+        if not isinstance(given, Mapping) or not given.keys() & fields.keys():
+            return None
+        if not task.recorded_in:  # a recorded input is whole, and is given as it was then
+            if not given.keys() <= fields.keys():
+                return None
+            if "messages" in fields:
+                given = {"messages": [HumanMessage(task.text)], **given}
+        return _text(await agent.ainvoke(given)) if channels is None else await self._run_graph(agent, given)
 
     async def _run_graph(self, agent: Any, state: Mapping[str, Any]) -> str:
         config = {"configurable": {"thread_id": uuid.uuid4().hex}} if agent.checkpointer else None
@@ -121,6 +132,14 @@ def _options(model: Model) -> dict[str, Any]:
     }
 
 
+def _is_message(value: Any) -> bool:
+    """In OpenAI's form. Strands' messages have a role too, and blocks with no type."""
+    if not (isinstance(value, Mapping) and "role" in value):
+        return False
+    content = value.get("content")
+    return not isinstance(content, list) or all(isinstance(each, str) or "type" in each for each in content)
+
+
 def _text(result: object) -> str:
     if isinstance(result, GraphOutput):
         result = {"__interrupt__": True} if result.interrupts else result.value
@@ -132,7 +151,9 @@ def _text(result: object) -> str:
         elif result.keys() >= {"raw", "parsed"}:
             result = result["parsed"]
         elif result.get("messages"):
-            result = convert_to_messages(result["messages"][-1:])[0]
+            last = convert_to_messages(result["messages"][-1:])[0]
+            # As in a recording: a graph that adds no message has its answer in its other fields.
+            result = (answer_in({**result, "messages": [last]}) or "") if last.type == "human" else last
     if isinstance(result, BaseMessage):
         result = result.text
     return str(result) if isinstance(result, str) else to_json(result, fallback=str).decode()

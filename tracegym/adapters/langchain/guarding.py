@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from langchain.agents import create_agent
@@ -46,7 +46,10 @@ class GuardedChatOpenAI(ChatOpenAI):
         if type(given) in (StructuredTool, Tool):
             # A ToolStrategy's tool has no function at all.
             functions = [each for each in (given.func, given.coroutine) if each is not None]
-        return all(only_delegates(each, self._is_agent, self._is_part) for each in functions)
+        if not all(only_delegates(each, self._is_agent, self._is_part) for each in functions):
+            return False
+        # An injected config, state or store may hold anything, such as a database with a `run` method.
+        return all(_model_fills_all(given, each) for each in functions)
 
     def _is_agent(self, value: Any) -> bool:
         if issubclass(type(value), RunnableBinding):
@@ -61,6 +64,12 @@ class GuardedChatOpenAI(ChatOpenAI):
     def _is_part(self, value: Any) -> bool:
         is_message = inspect.isclass(value) and value.__module__.startswith("langchain_core.messages")
         return is_message or value is create_agent or self.guard.admitted(value)
+
+
+def _model_fills_all(given: Any, function: Callable[..., Any]) -> bool:
+    """By count, since a single-input `Tool` renames its argument."""
+    offered = convert_to_openai_tool(given)["function"].get("parameters", {}).get("properties", {})
+    return len(inspect.signature(function).parameters) <= len(offered)
 
 
 def as_tool(given: Any) -> BaseTool:
@@ -121,7 +130,25 @@ def wrapped(original: BaseTool, guard: Guard) -> BaseTool:
     else:  # a subclass may do its work in `invoke`
         vars(copy).update(run=replay, arun=areplay)
         vars(copy).update(invoke=partial(BaseTool.invoke, copy), ainvoke=partial(BaseTool.ainvoke, copy))
+        # A loop of the user's own, or another framework's adapter, may call these directly.
+        for name in ("func", "coroutine", "_run", "_arun"):
+            if callable(function := getattr(original, name, None)):
+                vars(copy)[name] = _stand_in(function, replay, awaited=name in ("coroutine", "_arun"))
     return copy
+
+
+def _stand_in(
+    function: Callable[..., Any], replay: Callable[[Any], Any], awaited: bool
+) -> Callable[..., Any]:
+    """It has the function's signature, from which LangChain reads the arguments to inject."""
+
+    def call(*args: Any, **arguments: Any) -> Any:
+        return replay(dict(zip(inspect.signature(function).parameters, args, strict=False)) | arguments)
+
+    async def acall(*args: Any, **arguments: Any) -> Any:
+        return call(*args, **arguments)
+
+    return wraps(function)(acall if awaited else call)
 
 
 def _report(finish: Callable[[str, bool], object], output: Any) -> Any:

@@ -17,12 +17,14 @@ from strands.tools.executors import SequentialToolExecutor
 from strands.types.exceptions import EventLoopException, MaxTokensReachedException
 from strands.types.tools import ToolResult, ToolSpec, ToolUse
 
+from tracegym.adapters.strands.conversion import prompt_of
 from tracegym.adapters.strands.guarding import GuardedModel, guarded_tools
 from tracegym.adapters.transport import Transport, one_at_a_time
 from tracegym.core.episode import Sink
 from tracegym.core.errors import LimitError
 from tracegym.core.guard import Guard
 from tracegym.core.protocols import Model, Paused, Tool
+from tracegym.core.task import Task
 
 _QUIET = logging.NullHandler()
 
@@ -90,7 +92,12 @@ class StrandsAdapter:
             tool_executor=SequentialToolExecutor(),
         )
 
-    async def run(self, agent: Any, prompt: str) -> str:
+    async def run_on_input(self, agent: Any, task: Task) -> str | None:
+        """The content blocks or messages of a recorded run's prompt."""
+        prompt = prompt_of(task.input) if task.recorded_in else None
+        return await self.run(agent, prompt) if prompt else None
+
+    async def run(self, agent: Any, prompt: str | list[Any]) -> str:
         # Strands logs every failure that it also raises. With no handler at all, Python would print it.
         logging.getLogger("strands").addHandler(_QUIET)
         said: Mapping[str, Any] = {"content": []}

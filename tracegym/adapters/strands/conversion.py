@@ -1,7 +1,10 @@
 """Strands' model requests, stream events and tool results as tracegym's nouns."""
 
+import base64
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+from strands.types.content import ContentBlock
 
 from tracegym.adapters.episodes import task_of
 from tracegym.adapters.values import (
@@ -65,6 +68,32 @@ def task_in(given: Any) -> Task | None:
     # A message's other fields differ between runs of one task.
     whole = [{"role": each["role"], "content": each["content"]} if "role" in each else each for each in items]
     return task_of(text_of(blocks), json_value(whole))
+
+
+def prompt_of(recorded: Any) -> list[Any] | None:
+    """The prompt that `task_in` kept as `input`, or None if that is another framework's."""
+    if not isinstance(recorded, list) or not all(isinstance(each, dict) for each in recorded):
+        return None
+    for each in recorded:
+        blocks = each.get("content") if "role" in each else [each]
+        if not isinstance(blocks, list) or not all(map(_is_block, blocks)):
+            return None
+    return [_with_bytes(each) for each in recorded]
+
+
+def _is_block(value: Any) -> bool:
+    return isinstance(value, dict) and value.keys() <= ContentBlock.__annotations__.keys()
+
+
+def _with_bytes(value: Any, name: str = "", within: str = "") -> Any:
+    if isinstance(value, dict):
+        # A call's arguments and a JSON result are the user's data, whatever their keys.
+        own = name in ("input", "json")
+        return value if own else {key: _with_bytes(each, key, name) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_with_bytes(each, name) for each in value]
+    encoded = (within, name) in (("source", "bytes"), ("reasoningContent", "redactedContent"))
+    return base64.b64decode(value) if encoded else value
 
 
 def text_of(blocks: Sequence[Block]) -> str:

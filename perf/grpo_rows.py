@@ -66,7 +66,7 @@ def _check(bench: Bench, like: GRPOJob) -> Row:
     if not (check := step("fp32"))["same"]:
         raise TracegymError(f"The two sides' GRPO losses differ: {check}")
     if like.update and like.settings.precision != "fp32":
-        check["warm_up"] = step(like.settings.precision)
+        step(like.settings.precision)  # warms up the kernels that are timed
     return check
 
 

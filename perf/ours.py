@@ -88,6 +88,8 @@ def run_grpo(job: GRPOJob) -> Outcome:
         seconds, runs = clock() - started, list(store.trajectories())
     if lost := [run for run in runs if run.score is None]:
         raise TracegymError(f"A rollout could not be scored: {lost[0].error}")
+    if settings.precision == "fp32" and (error := metrics.get("ratio_error", 0.0)) > 0.01:
+        raise TracegymError(f"The sampler's probabilities are {error:.1%} off the trainer's.")
     fed, trained = policy.model.tokens_computed - fed, policy.tokens_computed - trained
     rollouts = [_rollout(run) for run in runs]
     mixed = {each.task for each in rollouts if each.solved} & {

@@ -89,6 +89,7 @@ def text(name: str, row: Row) -> str:
         if "rollouts" in each:
             line += f", {each['sampled_tokens']:,} sampled; of {each['rollouts']} rollouts, "
             line += f"{each['solve_rate']:.0%} solved and {each['identical']:.0%} identical"
+            line += f"; {each['mixed_groups']:.0%} of groups mixed"
         lines.append(line)
     best = max(row["machine"]["gflops"].values())
     lines.append(f"  tracegym reached {row['matmul_share']:.0%} of {best:,.0f} GFLOPS")

@@ -1,8 +1,8 @@
 """The rows `sft`, `sft_long_prompt` and `no_sharing`."""
 
+import random
 from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
 
 from perf import workloads
 from perf.bench import Bench, chat_format
@@ -10,6 +10,7 @@ from perf.jobs import Outcome, SFTJob
 from perf.results import Row, agreement, compared
 from perf.sides import alternate
 from tracegym import TracegymError, Trajectory
+from tracegym.core.chat import ChatFormat
 
 BATCHINGS = ("padding", "length_grouping", "accumulation", "padding_free", "packing")
 
@@ -17,7 +18,7 @@ Traces = Sequence[Trajectory]
 
 
 def sft(bench: Bench) -> Row:
-    """One epoch for each side, in consecutive slices."""
+    """One epoch for each side, in slices."""
     traces = workloads.demo_traces(bench.recipe, _whole_batches(bench, bench.recipe.traces))
     return _row(bench, 2, _slices(bench, traces))
 
@@ -55,9 +56,15 @@ def _whole_batches(bench: Bench, full: int) -> int:
 
 
 def _slices(bench: Bench, traces: Traces) -> list[Traces]:
+    """Batches of like length, dealt out in turn: so a slice can be grouped as well as a whole epoch."""
     batch, count = bench.recipe.sft.batch_size, 2 * bench.repeats
-    cuts = [len(traces) // batch * at // count * batch for at in range(count + 1)]
-    return [traces[start:end] for start, end in pairwise(cuts)]
+    ordered = sorted(traces, key=partial(_length, chat_format(bench.recipe.model)))
+    return [[each for at, each in enumerate(ordered) if at // batch % count == part] for part in range(count)]
+
+
+def _length(chat: ChatFormat, trace: Trajectory) -> int:
+    last = trace.steps[-1]
+    return sum(map(len, chat.example(last.messages, last.tools, last.output)))
 
 
 def _row(
@@ -74,6 +81,7 @@ def _row(
     together = together or batch
     names = [bench.batching] if bench.batching else batchings
     traces = [trace for each in slices for trace in each]
+    random.Random(0).shuffle(traces)
     trials = _trials(bench, traces, names, together, tries)
     chosen = _choose(trials)
     check = trials[chosen]["check"]
@@ -102,12 +110,7 @@ def _exact_check(bench: Bench, batch: Traces, batching: str) -> Row:
 
 def _trials(bench: Bench, traces: Traces, names: Sequence[str], together: int, tries: int) -> dict[str, Row]:
     """Each way of batching on one fixed batch: its loss beside tracegym's, and its speed. It warms up."""
-    chat = chat_format(bench.recipe.model)
-
-    def length(trace: Trajectory) -> int:
-        last = trace.steps[-1]
-        return sum(map(len, chat.example(last.messages, last.tools, last.output)))
-
+    length = partial(_length, chat_format(bench.recipe.model))
     settings = bench.settings(bench.recipe.sft, epochs=tries, batch_size=together)
     # Grouping gains nothing within one batch, so it is tried on a batch such as it makes of a whole epoch.
     alike = sorted(traces, key=length)[(len(traces) - together) // 2 :]

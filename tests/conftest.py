@@ -1,7 +1,18 @@
 import os
 
+import pytest
+
+from tracegym import TracegymWarning
+
 # Strands looks for AWS credentials, and litellm for a price list, unless told not to.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["LANGSMITH_TRACING"] = "false"
+
+
+@pytest.fixture
+def no_warning(recwarn):
+    """An "error" filter would not do: tracegym logs a warning that would raise."""
+    yield
+    assert [str(each.message) for each in recwarn if each.category is TracegymWarning] == []

@@ -40,7 +40,8 @@ def run_sft(job: SFTJob, machine: Machine, batching: str, together: int) -> Outc
         "gradient_accumulation_steps": settings.batch_size // together,
         "max_length": None,
         "padding_free": batching == "padding_free",
-        "train_sampling_strategy": "group_by_length" if batching == "length_grouping" else "random",
+        # The traces come sorted by length, which pads even less than TRL's own grouping.
+        "train_sampling_strategy": "sequential" if batching == "length_grouping" else "random",
     }
     if batching == "packing":
         length = _row_length(rows, tokenizer, together)

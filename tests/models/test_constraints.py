@@ -3,7 +3,7 @@
 import asyncio
 import json
 from functools import cache
-from typing import Literal
+from typing import Annotated, Literal
 
 import pytest
 import torch
@@ -164,3 +164,22 @@ def test_each_frameworks_structured_output_parses():
         return [event async for event in strands.model.structured_output(Verdict, messages)][-1]
 
     assert isinstance(asyncio.run(last_event())["output"], Verdict)
+
+
+class Maybe(BaseModel):
+    verdict: Literal["benign", "malicious"] | None
+    note: Annotated[str, Field(max_length=3)] | int
+
+
+@pytest.mark.parametrize("family", ["smollm2", "qwen3_5_nothink", "glm4moe"])
+def test_each_choice_of_a_union_is_held(family):
+    function = {"name": "report", "description": "Report.", "parameters": Maybe.model_json_schema()}
+    forced = {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
+    for verdict, note, fits in [
+        ("benign", "abc", True),
+        (None, 12345, True),
+        ("unsure", "abc", False),
+        ("benign", "abcd", False),
+    ]:
+        reply = calling({"verdict": verdict, "note": note}, name="report")
+        assert allows(model_of(family), reply, **forced) == fits

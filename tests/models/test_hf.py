@@ -185,19 +185,18 @@ def test_a_reply_that_outlasts_the_episode_is_the_policys_failure():
 
 def test_whole_replies_follow_the_models_distribution_with_drafting_on():
     model, (plain, _), passes = tiny.model(), tiny.network(), []
+    model.network.get_input_embeddings().register_forward_hook(lambda _, ids, __: passes.append(ids[0][0]))
     for _ in range(3):  # the drafter learns the likeliest reply, and so guesses it
         [likeliest] = completions(tiny.ask(model, [TASK], max_tokens=3))
-    model.network.get_input_embeddings().register_forward_hook(lambda _, ids, __: passes.append(ids[0][0]))
-    steps = tiny.ask(model, [TASK] * 600, temperature=0.15, max_tokens=3)
-    assert passes[0][-2:].tolist() == likeliest[:2]
+    passes.clear()
+    steps = tiny.ask(model, [TASK] * 600, temperature=0.25, max_tokens=3)
+    assert passes[0][-2:].tolist() == (guess := likeliest[:2])
     # How far each reply follows the guess: a sampler that favoured its drafts would follow too far.
-    followed = Counter(shared_length(each, likeliest) for each in completions(steps))
-    chances = (
-        tiny.one_by_one(plain, steps[0].tokens.prompt, likeliest, 0.15).double().cumsum(0).exp().tolist()
-    )
+    followed = Counter(shared_length(each, guess) for each in completions(steps))
+    chances = tiny.one_by_one(plain, steps[0].tokens.prompt, guess, 0.25).double().cumsum(0).exp().tolist()
     expected = [600 * (a - b) for a, b in zip([1, *chances], [*chances, 0], strict=True)]
     assert min(expected) > 5
-    assert chisquare([followed[length] for length in range(4)], expected).pvalue > 0.001
+    assert chisquare([followed[length] for length in range(3)], expected).pvalue > 0.001
 
 
 def test_a_short_reply_joins_and_leaves_while_a_long_one_goes_on():
@@ -221,3 +220,32 @@ def test_a_cache_too_small_for_the_batch_computes_more_and_stays_within_its_boun
         assert replies[0] == replies[1]
     assert small.tokens_computed > 1.5 * large.tokens_computed
     assert len(small._engine._decoder._cache.trie) <= 1600 + 1024  # one pass may go beyond
+
+
+def test_rollouts_behind_a_prompt_that_fills_the_cache_still_run_together():
+    model = tiny.model(cache_tokens=1600, drafting=False)
+    passes = count_tokens(model)
+    steps = tiny.ask(model, [[user("q r s " * 250)]] * 8, temperature=1.0, max_tokens=20)
+    assert len(steps[0].tokens.prompt) > 1200
+    assert len(passes) < sum(map(len, completions(steps))) / 3
+
+
+def test_a_request_that_breaks_its_pass_fails_alone():
+    model = tiny.model()
+    [poison] = model.tokenizer.encode("~", add_special_tokens=False)
+
+    def refuse(_, ids):
+        if poison in ids[0]:
+            raise MemoryError
+
+    async def together():
+        texts = ["a", "b", "c", "~", "d", "e"]
+        asked = (Request(messages=[user(text)], sampling=Sampling(max_tokens=2)) for text in texts)
+        with model.updating():  # so that all of them wait for the first pass
+            calls = [asyncio.create_task(model.complete(each)) for each in asked]
+            await asyncio.sleep(0)
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    model.network.get_input_embeddings().register_forward_pre_hook(refuse)
+    failed = [isinstance(each, InfraError) for each in asyncio.run(together())]
+    assert failed == [False, False, False, True, False, False]

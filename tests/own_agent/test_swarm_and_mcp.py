@@ -90,7 +90,7 @@ def test_a_trained_model_takes_the_teachers_place_and_no_tool_runs_until_then(ap
     base = networks.saved("base", apps.__file__, shop.__file__)
     sft = {"lora_rank": 0, "epochs": 8, "batch_size": 2, "learning_rate": 0.015}
     tracegym.train_sft(base, store="traces.db", out="sft", **sft)
-    grpo = {"steps": 1, "tasks_per_step": 4, "rollouts": 4, "temperature": 1.5, "learning_rate": 1e-4}
+    grpo = {"steps": 1, "tasks_per_step": 4, "rollouts": 8, "temperature": 1.25, "learning_rate": 1e-4}
     checkpoint = tracegym.train_grpo("sft", STORE, out="trained", store="rollouts.db", **grpo, **run)
     recorded = tracegym.evaluate(STORE, "recorded", out="recorded.json")
     tracegym.evaluate(STORE, base, out="base.json", **run)

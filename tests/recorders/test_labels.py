@@ -5,7 +5,7 @@ import pytest
 from tests.recorders.samples import begin, play, run
 from tracegym import InputError, Score, Store, Task, TracegymWarning
 
-pytestmark = pytest.mark.filterwarnings("error::tracegym.TracegymWarning")
+pytestmark = pytest.mark.usefixtures("no_warning")
 
 
 @pytest.fixture

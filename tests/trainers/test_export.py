@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,12 +19,19 @@ def test_a_small_update_trained_in_bf16_survives_the_merge(tmp_path):
     policy = Policy.load(tiny.saved(tmp_path / "base"), SFTSettings(precision="bf16"))
     tiny.nudge(policy.network, 1e-4)
     layer = policy.network.model.layers[0].mlp.up_proj
-    before = layer.weight.detach().float().cpu()
+    before = layer.weight.detach().float().cpu().clone()
     update = 2 * (layer.lora_B["default"].weight @ layer.lora_A["default"].weight).detach().cpu()
-    assert (layer.weight.dtype, update.dtype) == (torch.bfloat16, torch.float32)
+    frozen = torch.float32 if layer.weight.is_cpu else torch.bfloat16
+    assert (layer.weight.dtype, update.dtype) == (frozen, torch.float32)
     save(policy, Checkpoint(base_model="tiny"), tmp_path / "out")
     after = load_file(tmp_path / "out/model.safetensors")["model.layers.0.mlp.up_proj.weight"]
     assert tiny.relative_error(after - before, update) < 1e-3
+
+
+@tiny.NEEDS_CUDA
+def test_a_second_stage_on_a_gpu_starts_from_the_exact_weights_of_the_first(tmp_path):
+    Checkpoint(base_model="tiny").write(Path(tiny.saved(tmp_path)))
+    assert Policy.load(str(tmp_path), SFTSettings()).network.dtype == torch.float32
 
 
 def test_generation_settings_that_transformers_will_not_write_do_not_lose_the_training(tmp_path):

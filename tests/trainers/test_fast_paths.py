@@ -54,6 +54,26 @@ def test_a_long_shared_prompt_is_not_computed_again_for_each_branch():
     assert 12 < len(passes) < 24  # only the layers that do not fit run twice
 
 
+def test_more_than_the_usual_memory_is_taken_only_where_it_saves_much():
+    policy = Policy(tiny.model(), SFTSettings())
+    policy._usual_tokens, policy.tree_tokens = 500, 4000
+
+    def sizes(prompt):
+        trees = policy.pack([Example([1] * prompt + [2 + at] * 100, [0]) for at in range(16)])
+        return [len(tree.trie) for tree in trees]
+
+    assert sizes(20) == [420] * 4
+    assert sizes(1500) == [3100]
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_on_cpu_the_references_logits_stay_in_fp32(lora_rank):
+    policy, types = Policy(tiny.model(), SFTSettings(lora_rank=lora_rank), torch.bfloat16), set()
+    policy.network.lm_head.register_forward_hook(lambda _, __, logits: types.add(logits.dtype))
+    policy.reference_logprobs(policy.pack(rollouts("appended"))[0], 1.0)
+    assert types == {torch.float32}
+
+
 def test_attention_follows_the_paths_and_not_the_square_of_the_row():
     def pairs(branches):
         [tree] = pack([Example([1] * 50 + [2 + at] * 200, [0]) for at in range(branches)], 10**6)

@@ -43,7 +43,8 @@ def data_report(model: Location, *, store: Location, **options: Any) -> DataRepo
         from tracegym.trainers.policy import Policy
         from tracegym.trainers.survey import survey
 
-        return survey(Policy.load(name, settings), traces.trajectories(), settings, choice.why_not)[1]
+        policy = Policy.load(name, settings)
+        return survey(policy, traces.trajectories(), settings, choice.why_not, dry_run=True)[1]
 
 
 def _choose(traces: Traces, store: Location, settings: SFTSettings) -> Choice:

@@ -83,7 +83,7 @@ class DataReport(Noun):
         )
         if self.estimated_seconds is not None:
             time = timedelta(seconds=max(1, round(self.estimated_seconds)))
-            yield f"Time: about {time} for {self.updates} updates, going by one timed batch."
+            yield f"Time: about {time} for {self.updates} updates, going by one timed pass."
 
 
 def spelt_out(text: str, most: int = 200) -> str:

@@ -1,6 +1,6 @@
 """From hidden states to the log-probabilities of targets, with one chunk of logits in memory at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,8 +57,9 @@ def chunked_logprobs(hidden: Tensor, head: nn.Linear, targets: Targets) -> Tenso
     return found
 
 
-def _pick(head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Targets) -> Tensor:
-    return targets.pick(head(hidden))
+def _pick(head: nn.Linear, hidden: Tensor, targets: Targets) -> Tensor:
+    with torch.autocast("cpu", enabled=False):  # on CPU the logits stay in fp32, as the sampler's do
+        return targets.pick(head(hidden.to(head.weight.dtype)))
 
 
 class _FrozenHead(torch.autograd.Function):

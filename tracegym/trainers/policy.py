@@ -17,14 +17,17 @@ from tracegym.core.training import TrainSettings
 from tracegym.plugins.models.hf.attention import TreeLayout
 from tracegym.plugins.models.hf.flex import FlexLayout, flex_works
 from tracegym.plugins.models.hf.linear import cpu_has_bf16
+from tracegym.plugins.models.hf.memory import free_bytes
 from tracegym.plugins.models.hf.model import HFModel
-from tracegym.plugins.models.hf.weights import best_device, compute_dtype, load_weights
+from tracegym.plugins.models.hf.weights import best_device, compute_dtype, load_weights, sampling_dtype
 from tracegym.trainers.head import Targets, chunked_logprobs, plain_head
 from tracegym.trainers.lora import add_lora
 from tracegym.trainers.trees import Example, Tree, pack
 
-#: For the activations of one tree. A longer path is run with gradient checkpointing.
-_CPU_ACTIVATION_BYTES = 1000 << 20
+#: What a tree's activations usually get on CPU.
+_CPU_ACTIVATION_BYTES = 1300 << 20
+#: A smaller tree is taken unless it costs this many times the cheapest.
+_WORTH_THE_MEMORY = 1.2
 #: How many hidden vectors a layer keeps for each token, roughly.
 _VECTORS = 24
 #: How many budgets a checkpointed tree may span.
@@ -55,7 +58,10 @@ class Policy:
         self._plain_head = plain_head(self.network, **self._layout(Tree([Example([1, 2], [3])]))) is not None
         if self.network.device.type == "cuda" and not model.cannot_branch:
             self.flex = flex_works(self.network.config.get_text_config(), self.network.device, dtype)
-        self.tree_tokens = self._affordable_tokens()
+        free, on_gpu = free_bytes(self.network.device), self.network.device.type == "cuda"
+        #: The most nodes whose activations are all kept. A larger tree has some layers computed again.
+        self.tree_tokens = self._tokens_in(free // 4 if on_gpu else max(free // 3, _CPU_ACTIVATION_BYTES))
+        self._usual_tokens = self.tree_tokens if on_gpu else self._tokens_in(_CPU_ACTIVATION_BYTES)
         self._keeps_logits = "logits_to_keep" in inspect.signature(self.network.forward).parameters
         if model.cannot_branch:
             note(f"This architecture cannot branch ({model.cannot_branch}), so it gets one sequence a row.")
@@ -68,6 +74,8 @@ class Policy:
         dtype = {"auto": fastest, "fp32": torch.float32, "bf16": torch.bfloat16}[settings.precision]
         # Weights that are trained stay in fp32: bf16 would round small updates away. On CPU all do.
         kept = dtype if settings.lora_rank and not on_cpu else torch.float32
+        if kept != torch.float32 and device.type == "cuda":
+            kept = sampling_dtype(name, device)  # an earlier stage's update must not be rounded away either
         network, tokenizer = load_weights(name, device, kept)
         cpu_dtype = dtype if cpu_has_bf16() else torch.float32
         return cls(HFModel(network, tokenizer, f"hf:{name}", cpu_dtype=cpu_dtype), settings, dtype)
@@ -76,12 +84,20 @@ class Policy:
         return [each for each in self.network.parameters() if each.requires_grad]
 
     def pack(self, examples: Sequence[Example]) -> list[Tree]:
-        """A cut computes a prefix again, and a tree past the budget some of its layers. Takes the cheaper."""
-        budgets = [self.tree_tokens]
+        """A cut computes a prefix again, and a tree past the budget some of its layers. Weighs the two."""
+        budgets = [min(self._usual_tokens, self.tree_tokens)]
+        while budgets[-1] < self.tree_tokens:
+            budgets.append(min(2 * budgets[-1], self.tree_tokens))
         if self.network.supports_gradient_checkpointing:
             budgets.append(self.tree_tokens * min(max(len(self._layers) // 6, 1), _MAX_STRETCH))
-        packings = (pack(examples, budget, branch=not self.model.cannot_branch) for budget in budgets)
-        return min(packings, key=lambda trees: sum(len(t.trie) * (2 + self._recomputed(t)) for t in trees))
+        packings: list[tuple[float, list[Tree]]] = []
+        for budget in budgets:
+            trees = pack(examples, budget, branch=not self.model.cannot_branch)
+            packings.append((sum(len(tree.trie) * (2 + self._recomputed(tree)) for tree in trees), trees))
+            if len(trees) <= 1:
+                break
+        least = min(cost for cost, _ in packings)
+        return next(trees for cost, trees in packings if cost <= least * _WORTH_THE_MEMORY)
 
     def logprobs(self, tree: Tree, temperature: float = 1.0) -> Tensor:
         """The log-probability of each of the tree's targets."""
@@ -145,9 +161,8 @@ class Policy:
             else:
                 yield from [None] * len(each.completion)
 
-    def _affordable_tokens(self) -> int:
-        config, device = self.network.config.get_text_config(), self.network.device
-        budget = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else _CPU_ACTIVATION_BYTES
+    def _tokens_in(self, budget: int) -> int:
+        config = self.network.config.get_text_config()
         # Unchunked logits are kept three times.
         each = config.num_hidden_layers * _VECTORS * config.hidden_size * self._dtype.itemsize
         each += 0 if self._plain_head else 12 * config.vocab_size

@@ -16,21 +16,29 @@ from tracegym.core.training import SFTSettings
 from tracegym.core.trajectory import Trajectory
 from tracegym.trainers.examples import Examples, WhyNot, amount_of, sha256_of, tokenise
 from tracegym.trainers.policy import Policy
-from tracegym.trainers.trees import Tree
+from tracegym.trainers.trees import Example, Tree
 
 _SAMPLED_BATCHES = 25
-#: On a CPU, a pass this long owes little to warming up, and is not repeated.
-_LONG_PASS_SECONDS = 10
+#: A shorter run would feel the cost of timing a whole batch, so only this many tokens are timed.
+_LONG_RUN_UPDATES = 50
+_FEW_TOKENS = 64
 
 
 def survey(
-    policy: Policy, trajectories: Iterable[Trajectory], settings: SFTSettings, why_not: WhyNot | None = None
+    policy: Policy,
+    trajectories: Iterable[Trajectory],
+    settings: SFTSettings,
+    why_not: WhyNot | None = None,
+    *,
+    dry_run: bool = False,
 ) -> tuple[Examples, DataReport]:
     """Changes neither the weights nor any random state."""
     limit = min(settings.max_length, policy.model.context)
     examples = tokenise(trajectories, policy.model.chat, limit, settings.agent, why_not)
     groups, lengths = examples.groups, sorted(examples.lengths) or [0]
     updates = settings.epochs * math.ceil(len(groups) / settings.batch_size)
+    whole = dry_run or updates >= _LONG_RUN_UPDATES
+    each = _seconds_for_an_update(policy, examples, settings, whole) if groups else None
     labels = _labels([*examples.kept, *examples.unused])
     kept, dropped = labels[: len(groups)], labels[len(groups) :]
     shown = [label for label, _ in Counter(filter(None, labels)).most_common(MOST_CHOICES)]
@@ -51,7 +59,7 @@ def survey(
             too_long=sum(length > limit for length in lengths),
         ),
         updates=updates,
-        estimated_seconds=updates * _seconds_for_an_update(policy, examples, settings) if groups else None,
+        estimated_seconds=each and updates * each,
     )
 
 
@@ -84,8 +92,8 @@ def _duplicates(examples: Examples, labels: Sequence[str]) -> Duplicates:
     )
 
 
-def _seconds_for_an_update(policy: Policy, examples: Examples, settings: SFTSettings) -> float:
-    """The time of a batch of middling size, scaled by its nodes to the mean of a sample of batches."""
+def _seconds_for_an_update(policy: Policy, examples: Examples, settings: SFTSettings, whole: bool) -> float:
+    """The time of a middling batch or of its start, scaled by nodes to the mean of a sample of batches."""
     size, groups = settings.batch_size, examples.groups
     drawn = random.Random(settings.seed).sample(groups, min(len(groups), size * _SAMPLED_BATCHES))
     batches = [
@@ -93,17 +101,24 @@ def _seconds_for_an_update(policy: Policy, examples: Examples, settings: SFTSett
         for at in range(0, len(drawn), size)
     ]
     timed = sorted(batches, key=_nodes)[len(batches) // 2]
+    if not whole:
+        timed = _start_of(timed[0], _FEW_TOKENS)
     # Dropout is off, so the passes draw no random number.
     with policy.model.updating():
         try:
+            if policy.network.device.type != "cpu":
+                _time(policy, timed)  # the first pass also sets kernels up
             seconds = _time(policy, timed)
-            if seconds < _LONG_PASS_SECONDS or policy.network.device.type != "cpu":
-                seconds = _time(policy, timed)  # the first pass also set kernels up
         finally:
             for parameter in policy.parameters():
                 parameter.grad = None
             policy.network.eval()
     return seconds * fmean(map(_nodes, batches)) / _nodes(timed)
+
+
+def _start_of(tree: Tree, count: int) -> list[Tree]:
+    tokens = tree.trie.tokens[:count]
+    return [Tree([Example(tokens, tokens[:1])])]
 
 
 def _nodes(trees: Sequence[Tree]) -> int:

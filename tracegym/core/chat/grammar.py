@@ -139,18 +139,22 @@ class _Rules:
 
     def _bare_value(self, key: str, schema: dict[str, Any], end: str) -> str:
         """Strings stand between tags without quotes; anything else is JSON."""
+        if "type" not in schema and isinstance(choices := schema.get("anyOf", schema.get("oneOf")), list):
+            rest = {name: each for name, each in schema.items() if name not in ("anyOf", "oneOf")}
+            each_choice = (rest | (each if isinstance(each, dict) else {}) for each in choices)
+            return f"({' | '.join(f'({self._bare_value(key, each, end)})' for each in each_choice)})"
         types, listed = types_of(schema), [schema["const"]] if "const" in schema else schema.get("enum")
         if listed:
             spelt = [each if isinstance(each, str) else json.dumps(each) for each in listed]
             return f"({' | '.join(self.literal(each + end) for each in spelt)})"
         if types and "string" not in types:
             # Qwen3.5's template writes these as Python does.
-            python = ' | "True" | "False"' if "boolean" in types else ""
+            python = ' | "True" | "False"' * ("boolean" in types) + ' | "None"' * ("null" in types)
             return f"({self.json(schema)}{python}) {self.literal(end)}"
-        if "pattern" in schema:
+        if unheld := sorted({"pattern", "format", "allOf", "$ref"} & schema.keys()):
             raise InputError(
-                f"Cannot honour the pattern of the argument {key} in this model's way of writing calls. "
-                "Leave the pattern out, or use response_format."
+                f"Cannot honour the {unheld[0]} of the argument {key} in this model's way of writing calls. "
+                "Leave it out, or use response_format."
             )
         lengths = f"{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}"
         return self.until(end, f"/(?s:.{lengths})/")

@@ -1,12 +1,14 @@
 """Attention over a prefix tree: each token sees its ancestors. The sampler and the trainers share it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -15,7 +17,7 @@ from tracegym.core.trie import shared_length
 
 NAME = "tracegym_tree"
 #: Queries are taken a block at a time, each with its own ancestors, so cost follows the tree's paths.
-_MAX_QUERIES = 512
+_MAX_QUERIES = {"cpu": 256, "gpu": 512}
 _MAX_KEPT_KEYS = 512
 #: What one more block costs, in query-key pairs.
 _CALL_COST = {"cpu": 3_000, "gpu": 500_000}
@@ -71,16 +73,15 @@ class TreeLayout:
         self.blocks: list[_Block] = []
         pieces: list[tuple[list[int], int]] = []
         queries = keys = 0
-        overhead = _CALL_COST["cpu" if device.type == "cpu" else "gpu"]
+        kind = "cpu" if device.type == "cpu" else "gpu"
+        overhead, most = _CALL_COST[kind], _MAX_QUERIES[kind]
         for whole, total in runs:
-            for start in range(len(whole) - total, len(whole), _MAX_QUERIES):
-                path = whole[: start + _MAX_QUERIES]
+            for start in range(len(whole) - total, len(whole), most):
+                path = whole[: start + most]
                 count = len(path) - start
                 added = len(path) - (shared_length(path, pieces[-1][0]) if pieces else 0)
                 apart = _cost(queries, keys) + _cost(count, len(path)) + overhead
-                if pieces and (
-                    queries + count > _MAX_QUERIES or _cost(queries + count, keys + added) > apart
-                ):
+                if pieces and (queries + count > most or _cost(queries + count, keys + added) > apart):
                     self.blocks.append(_block(pieces, device))
                     pieces, queries, keys, added = [], 0, 0, len(path)
                 pieces.append((path, count))
@@ -106,7 +107,8 @@ class TreeLayout:
             keys, values = seen.split([size, seen.shape[3] - size], 3)
             mask = block.mask(window, copies, value.dtype)
             outputs.append(_attention(part, keys, values, mask, scale or size**-0.5))
-        return torch.cat(outputs, 2).unflatten(2, (-1, copies)).transpose(1, 2).flatten(2, 3)
+        joined: Tensor = torch.cat(outputs, 2).unflatten(2, (-1, copies))
+        return joined.transpose(1, 2).flatten(2, 3)
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
@@ -118,7 +120,9 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: f
     ):
         # Three times as fast as the CPU's fused kernel in bf16, but the weights are kept for the gradient.
         return (torch.baddbmm(mask, query[0], key[0].mT, alpha=scale).softmax(-1) @ value[0])[None]
-    return scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    # Nearly every block has a new shape, and cuDNN would build and keep a graph for each.
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if query.is_cuda else nullcontext():
+        return scaled_dot_product_attention(query, key, value, mask, scale=scale)
 
 
 def _cost(queries: int, keys: int) -> int:

@@ -31,7 +31,7 @@ class PrefixCache:
         return store.index_copy_(0, nodes, new)
 
     def evict(self, live: Iterable[list[int]]) -> None:
-        """Keep the live sequences, and recent ones while half of the room is free. Renumbers the nodes."""
+        """Keep the live sequences, and recent ones while there is room to spare. Renumbers the nodes."""
         kept, moved = Trie(), dict[int, int]()
 
         def keep(tokens: list[int]) -> None:
@@ -41,9 +41,12 @@ class PrefixCache:
         for tokens in live:
             keep(tokens)
         for tokens in reversed(self.recent):
-            if len(kept) + len(tokens) <= self.capacity // 2:
+            if len(kept) + len(tokens) - len(kept.match(tokens)) <= self.capacity * 5 // 8:
                 keep(tokens)
         self.trie = kept
-        sources = torch.tensor([moved[node] for node in range(len(kept))], dtype=torch.long)
-        for store in self._layers.values():
-            store[: len(kept)] = store.index_select(0, sources.to(store.device))
+        # A shared prompt stays where it is.
+        if changed := [pair for pair in moved.items() if pair[0] != pair[1]]:
+            pairs = torch.tensor(changed)
+            for store in self._layers.values():
+                targets, sources = pairs.to(store.device).unbind(1)
+                store.index_copy_(0, targets, store.index_select(0, sources))

@@ -57,7 +57,9 @@ class Engine:
             release_resources()
 
     def _serve(self) -> None:
-        while batch := self._next_batch():
+        # After a failed pass the batch is halved, so that a request that cannot be served fails alone.
+        limit, blamed = None, False
+        while batch := self._next_batch()[:limit]:
             failure = None
             with self._weights:
                 try:
@@ -68,6 +70,12 @@ class Engine:
                     self._decoder, failure = None, InfraError(f"Sampling failed: {describe(error)}")
                     failure.__cause__ = error
                 version = self.policy_version
+            if failure and len(batch) > 1:
+                limit, failure = len(batch) // 2, None
+            elif failure:
+                blamed = True
+            elif blamed:
+                limit, blamed = None, False
             for generation in batch:
                 with suppress(InvalidStateError):  # the caller has given up
                     if generation.finish_reason:

@@ -38,8 +38,8 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, plus: Te
     result: Tensor
     if not suits(weight):
         result = nn.functional.linear(inputs, weight, bias)
-        return result if plus is None else result + plus
-    if plus is None:
+        result = result if plus is None else result + plus
+    elif plus is None:
         result = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     else:
         result = torch.ops.mkldnn._linear_pointwise.binary(inputs, plus, weight, bias, "add")

@@ -1,11 +1,26 @@
-"""Gives freed memory and idle threads back to the system."""
+"""How much memory is free, and giving freed memory and idle threads back to the system."""
 
 import ctypes
 import sys
+from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import torch
 
 _OMP_PAUSE_SOFT = 1
+#: A container's limit, under either version of cgroups. psutil sees only the host's memory.
+_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free: int = psutil.virtual_memory().available
+    for path in _LIMITS:
+        with suppress(OSError, ValueError):  # no such file, or no limit
+            free = min(free, int(Path(path).read_text()) - psutil.Process().memory_info().rss)
+    return free
 
 
 def release_resources() -> None:

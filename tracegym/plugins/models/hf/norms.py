@@ -57,4 +57,5 @@ def use_fast_norms(network: nn.Module) -> None:
                 continue
             x = torch.linspace(-1, 2, len(weight))[None]
             if torch.allclose(module(x), _normalise(x, weight, epsilon)[0], rtol=1e-5, atol=1e-7):
-                module.__class__ = _faster(type(module))
+                kind: Any = type(module)
+                module.__class__ = _faster(kind)

@@ -24,7 +24,7 @@ class TreeDecoder:
 
     def __init__(self, network: Any, capacity: int, drafter: Drafter | None) -> None:
         self._network, self._drafter = network, drafter
-        self._cache = PrefixCache(capacity)
+        self._cache, self._capacity = PrefixCache(capacity), capacity
 
     def advance(self, waiting: list[Generation]) -> int:
         """One forward pass, for as many of the oldest replies as there is room for."""
@@ -72,6 +72,9 @@ class TreeDecoder:
     def _plan(self, waiting: list[Generation]) -> dict[Generation, tuple[list[int], int]]:
         """For each reply that gets a turn: the tokens to run, and how many of them are not guesses."""
         cache = self._cache
+        # A prompt that fills the cache by itself still needs room for the replies that share it.
+        longest = max(len(generation.prompt) for generation in waiting)
+        cache.capacity = max(self._capacity, min(2 * longest, longest * 4 // 3 + 2 * _MAX_TOKENS))
         if len(cache.trie) + _MAX_TOKENS > cache.capacity:
             waiting = self._fitting(waiting)
             cache.evict(generation.tokens for generation in waiting)
@@ -84,6 +87,8 @@ class TreeDecoder:
                 break
             tokens = generation.tokens
             cached = cache.trie.match(tokens)[: len(tokens) - 1]
+            anchor = cached[-1] if cached else -1
+            room += max(len(fresh.match([anchor, *tokens[len(cached) :]])) - 1, 0)
             # A long prompt goes in over several passes.
             if len(tokens) - len(cached) > room:
                 tokens = tokens[: len(cached) + room]
@@ -94,7 +99,7 @@ class TreeDecoder:
                     left = generation.max_tokens - len(generation.completion) - 1
                     tokens += self._drafter.draft(tokens, min(_MAX_DRAFT, left), least)
             before = len(fresh)
-            fresh.insert([cached[-1] if cached else -1, *tokens[len(cached) :]])
+            fresh.insert([anchor, *tokens[len(cached) :]])
             logits += min(len(fresh) - before, len(tokens) - known + 1)
             plans[generation] = tokens, known
         return plans

@@ -190,7 +190,8 @@ def test_whole_replies_follow_the_models_distribution_with_drafting_on():
         [likeliest] = completions(tiny.ask(model, [TASK], max_tokens=3))
     passes.clear()
     steps = tiny.ask(model, [TASK] * 600, temperature=0.25, max_tokens=3)
-    assert passes[0][-2:].tolist() == (guess := likeliest[:2])
+    guess = likeliest[:2]
+    assert passes[0][-2:].tolist() == guess
     # How far each reply follows the guess: a sampler that favoured its drafts would follow too far.
     followed = Counter(shared_length(each, guess) for each in completions(steps))
     chances = tiny.one_by_one(plain, steps[0].tokens.prompt, guess, 0.25).double().cumsum(0).exp().tolist()

@@ -1,5 +1,6 @@
 """The benchmark on a tiny network. Nothing here depends on how long anything took."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -32,7 +33,9 @@ TARGETS = {"sft": 2, "sft_long_prompt": 5, "rollout": 6, "grpo_step": 6, "no_sha
 def bench(tmp_path_factory):
     folder = tmp_path_factory.mktemp("perf")
     recipe = Recipe(model=tiny.saved(folder / "base"), traces=4, limits=Limits(max_tokens=8))
-    return Bench(here, here, recipe, repeats=1, scale=0.001, cache=folder / "cache")
+    gc.freeze()  # each job ends with a collection, which would walk all that other tests have imported
+    yield Bench(here, here, recipe, repeats=1, scale=0.001, cache=folder / "cache")
+    gc.unfreeze()
 
 
 def test_every_row_runs_and_both_sides_compute_the_same_loss(bench):

@@ -8,6 +8,7 @@ from tests import tiny
 from tests.chat.families import TASK
 from tests.trainers.test_trees import both_gradients, rollouts
 from tracegym.core.training import SFTSettings
+from tracegym.plugins.models.hf import linear
 from tracegym.plugins.models.hf.attention import TreeLayout
 from tracegym.plugins.models.hf.flex import FlexLayout, flex_works
 from tracegym.plugins.models.hf.folding import for_sampling
@@ -34,6 +35,12 @@ def test_logits_in_chunks_give_the_same_gradient(lora_rank, monkeypatch):
     assert tiny.relative_error(*both_gradients("llama", "cpu", rollouts("rewritten"), lora_rank)) < 1e-4
 
 
+@pytest.mark.parametrize("wide", [False, True])
+def test_both_libraries_of_products_give_the_same_gradient(wide, monkeypatch):
+    monkeypatch.setattr(linear, "_wide", lambda: wide)
+    assert tiny.relative_error(*both_gradients("qwen2", "cpu", rollouts("rewritten"), 4)) < 1e-4
+
+
 def test_logits_are_computed_only_where_there_is_a_loss_and_a_chunk_at_a_time(monkeypatch):
     monkeypatch.setitem(head._CHUNK_BYTES, "cpu", 4 * 610 * 7)
     policy, rows = Policy(tiny.model("qwen2"), SFTSettings(lora_rank=0)), []
@@ -54,7 +61,7 @@ def test_a_long_shared_prompt_is_not_computed_again_for_each_branch():
     assert 12 < len(passes) < 24  # only the layers that do not fit run twice
 
 
-def test_more_than_the_usual_memory_is_taken_only_where_it_saves_much():
+def test_more_than_the_usual_memory_is_taken_only_behind_a_long_prompt():
     policy = Policy(tiny.model(), SFTSettings())
     policy._usual_tokens, policy.tree_tokens = 500, 4000
 

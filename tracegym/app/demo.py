@@ -35,12 +35,12 @@ class Recipe(Settings):
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     agent: str = "langchain"
-    test_tasks: int = 154
+    test_tasks: int = 110
     traces: int = 384
     limits: Limits = Limits(max_turns=7, max_tokens=64, timeout=3600)
     sft: SFTSettings = SFTSettings(epochs=1, learning_rate=1e-3)
     grpo: GRPOSettings = GRPOSettings(
-        steps=10, tasks_per_step=7, learning_rate=2.5e-4, validation_tasks=42, validate_every=5
+        steps=10, tasks_per_step=7, learning_rate=2.5e-4, validation_tasks=21, validate_every=10
     )
 
 

@@ -67,7 +67,7 @@ class DataReport(Noun):
         for name, row in rows.items():
             yield f"{row.trajectories:>12,} {row.steps:>7,} {row.tokens:>11,} {row.reply_tokens:>11,}  {name}"
         rest = {"(rarer labels)": self.other_labels, "(no label)": self.unlabelled}
-        if kept := self.kept.trajectories:
+        if (kept := self.kept.trajectories) > self.unlabelled:
             yield f"Labels kept: {_shares(self.labels | {k: n for k, n in rest.items() if n}, kept)}."
         if lost := [label for label in self.labels_dropped if not self.labels.get(label)]:
             yield f"No trajectory is kept for: {', '.join(lost)}."

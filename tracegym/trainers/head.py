@@ -73,7 +73,8 @@ class _FrozenHead(torch.autograd.Function):
         found = hidden.new_empty(len(targets.tokens), dtype=torch.float32)
         slopes = found.new_empty(len(found), hidden.shape[1])
         for part, places, chunk in targets.chunks(size):
-            logits = chunk.tempered(product(hidden[part], weight, bias))
+            with torch.autocast("cpu", enabled=False):
+                logits = chunk.tempered(product(hidden[part], weight, bias))
             peaks, likeliest = logits.max(-1, keepdim=True)
             picked = logits.sub_(peaks)[chunk.rows, chunk.tokens]
             # The likeliest token is kept out of the sum, or rounding would swamp the slope of a sure one.

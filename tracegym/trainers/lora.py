@@ -48,7 +48,7 @@ class _Product(torch.autograd.Function):
         low = product(rows, down)
         ctx.save_for_backward(rows, low, down, up)
         ctx.weight, ctx.scale = weight, scale
-        return product(x, weight, bias, plus=product(low, up).view(*x.shape[:-1], -1))
+        return product(x, weight, bias, plus=(low, up))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -56,6 +56,6 @@ class _Product(torch.autograd.Function):
         shape, gradient = gradient.shape[:-1], gradient.reshape(len(rows), -1).contiguous()
         of_low, of_x = product(gradient, up.t()), None
         if ctx.needs_input_grad[0]:
-            of_x = product(gradient, ctx.weight.t(), plus=product(of_low, down.t())).view(*shape, -1)
+            of_x = product(gradient, ctx.weight.t(), plus=(of_low, down.t())).view(*shape, -1)
         of_up = product(low.t().contiguous(), gradient.t()).t() * ctx.scale
         return of_x, product(of_low.t().contiguous(), rows.t()), of_up, None, None, None

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any, Self
 
 import torch
@@ -26,8 +27,8 @@ from tracegym.trainers.trees import Example, Tree, pack
 
 #: What a tree's activations usually get on CPU.
 _CPU_ACTIVATION_BYTES = 1300 << 20
-#: A smaller tree is taken unless it costs this many times the cheapest.
-_WORTH_THE_MEMORY = 1.2
+#: Every cut computes the prompt again, so a long one earns room for this many times its length.
+_PROMPTS_KEPT = 3
 #: How many hidden vectors a layer keeps for each token, roughly.
 _VECTORS = 24
 #: How many budgets a checkpointed tree may span.
@@ -85,19 +86,15 @@ class Policy:
 
     def pack(self, examples: Sequence[Example]) -> list[Tree]:
         """A cut computes a prefix again, and a tree past the budget some of its layers. Weighs the two."""
-        budgets = [min(self._usual_tokens, self.tree_tokens)]
-        while budgets[-1] < self.tree_tokens:
-            budgets.append(min(2 * budgets[-1], self.tree_tokens))
+        shortest = min((len(each.prompt) for each in examples), default=0)
+        kept = min(self.tree_tokens, max(self._usual_tokens, _PROMPTS_KEPT * shortest))
+        budgets = [kept]
         if self.network.supports_gradient_checkpointing:
-            budgets.append(self.tree_tokens * min(max(len(self._layers) // 6, 1), _MAX_STRETCH))
-        packings: list[tuple[float, list[Tree]]] = []
-        for budget in budgets:
-            trees = pack(examples, budget, branch=not self.model.cannot_branch)
-            packings.append((sum(len(tree.trie) * (2 + self._recomputed(tree)) for tree in trees), trees))
-            if len(trees) <= 1:
-                break
-        least = min(cost for cost, _ in packings)
-        return next(trees for cost, trees in packings if cost <= least * _WORTH_THE_MEMORY)
+            budgets.append(kept * min(max(len(self._layers) // 6, 1), _MAX_STRETCH))
+        packings = [pack(examples, budget, branch=not self.model.cannot_branch) for budget in budgets]
+        for tree in chain(*packings):
+            tree.kept_tokens = kept
+        return min(packings, key=lambda trees: sum(len(t.trie) * (2 + self._recomputed(t)) for t in trees))
 
     def logprobs(self, tree: Tree, temperature: float = 1.0) -> Tensor:
         """The log-probability of each of the tree's targets."""
@@ -114,10 +111,11 @@ class Policy:
 
     def _recomputed(self, tree: Tree) -> float:
         """The share of layers whose activations do not fit the budget."""
-        if len(tree.trie) <= self.tree_tokens or not self.network.supports_gradient_checkpointing:
+        kept = min(self.tree_tokens, tree.kept_tokens or self.tree_tokens)
+        if len(tree.trie) <= kept or not self.network.supports_gradient_checkpointing:
             return 0.0
         # Each of the others still keeps its input.
-        return min(1.0, (1 - self.tree_tokens / len(tree.trie)) * _VECTORS / (_VECTORS - 2))
+        return min(1.0, (1 - kept / len(tree.trie)) * _VECTORS / (_VECTORS - 2))
 
     def fix_reference(self) -> None:
         """Make the present weights the reference of the KL term. With LoRA they are there already."""

@@ -84,7 +84,9 @@ def _duplicates(examples: Examples, labels: Sequence[str]) -> Duplicates:
     by_task = defaultdict[str, list[str]](list)
     for run, label in zip(examples.kept, labels, strict=True):
         if run.task is not None:
-            by_task[likeness(run.task)].append(label)
+            # A benchmark's tasks may share a prompt and differ in their files.
+            generated = run.origin == "expert" or "stage" in run.tags
+            by_task[run.task.id if generated else likeness(run.task)].append(label)
     return Duplicates(
         identical=len(examples.groups) - len(set(map(sha256_of, examples.groups))),
         repeated_tasks=sum(len(each) - 1 for each in by_task.values()),

@@ -37,6 +37,8 @@ class Tree:
         #: The node whose output predicts each completion token, and that token.
         self.sources: list[int] = []
         self.targets: list[int] = []
+        #: How many nodes' activations there is room for, once a policy has said.
+        self.kept_tokens: int | None = None
         for example in examples:
             before = len(self.trie)
             path = self.trie.insert(example.inputs)

@@ -33,16 +33,26 @@ def suits(weight: Tensor) -> bool:
     return weight.is_cpu and usable and _available()
 
 
-def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, plus: Tensor | None = None) -> Tensor:
-    """inputs · weightᵀ + bias + plus on any device, with no gradient. oneDNN rounds the sum only once."""
+@cache
+def _wide() -> bool:
+    """oneDNN's lead is that it uses AVX-512 where MKL does not. Otherwise only packed weights gain."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def product(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None = None, plus: tuple[Tensor, Tensor] | None = None
+) -> Tensor:
+    """inputs · weightᵀ + bias on any device, with no gradient. `plus` adds that of another such pair."""
     result: Tensor
-    if not suits(weight):
+    if not (suits(weight) and _wide()):
         result = nn.functional.linear(inputs, weight, bias)
-        result = result if plus is None else result + plus
+        if plus is not None:
+            result.view(-1, len(weight)).addmm_(plus[0], plus[1].t())
     elif plus is None:
         result = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-    else:
-        result = torch.ops.mkldnn._linear_pointwise.binary(inputs, plus, weight, bias, "add")
+    else:  # the sum is rounded only once
+        other = product(*plus).view(*inputs.shape[:-1], -1)
+        result = torch.ops.mkldnn._linear_pointwise.binary(inputs, other, weight, bias, "add")
     return result
 
 

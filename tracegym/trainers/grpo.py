@@ -63,10 +63,10 @@ def train(
             registry().emit("train_step", trainer="grpo", step=step, metrics=metrics)
             advance(f"solved {metrics['solve_rate']:.0%}, mixed groups {metrics['mixed_groups']:.0%}")
     if not any(metrics["mixed_groups"] for metrics in history):
-        warn(
-            "Every task's attempts all got the same reward, so GRPO had nothing to learn from. "
-            "Train with SFT first, or choose tasks that the model solves some of the time."
-        )
+        remedy = "Train with SFT first, or choose tasks that the model solves some of the time."
+        if all(metrics["solve_rate"] == 1 for metrics in history):
+            remedy = "The model solved them all: use it as it is, or choose harder tasks."
+        warn(f"Every task's attempts all got the same reward, so GRPO had nothing to learn from. {remedy}")
     data = {
         "tasks": settings.steps * settings.tasks_per_step,
         "difficulty": sorted(difficulty),

@@ -3,6 +3,7 @@
 from typing import Any
 
 from langchain.agents import create_agent
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
@@ -34,3 +35,15 @@ def shell(command: str) -> str:
 
 def agent() -> Any:
     return create_agent(_Model(), [shell], system_prompt="Use the shell. Reply with the flag.")
+
+
+class _Idle(BaseCallbackHandler):
+    run_inline = True
+
+    def on_chat_model_start(self, *_: Any, **__: Any) -> None:
+        """Left out, LangChain would turn the messages into text for `on_llm_start`."""
+
+
+def overheard_agent() -> Any:
+    """With a callback that does nothing: what LangChain charges any recorder."""
+    return agent().with_config(callbacks=[_Idle()])

@@ -19,20 +19,22 @@ from tracegym.core.episode import Episode, Sink
 
 
 def record_step(bench: Bench) -> Row:
-    """A LangChain agent with and without `record`, by turns. Its model and tool answer at once."""
-    from perf.instant_agent import TURNS, agent
+    """A LangChain agent with `record`, without, and with an idle callback. Its model and tool are instant."""
+    from perf.instant_agent import TURNS, agent, overheard_agent
 
     with tempfile.TemporaryDirectory() as scratch, Store(Path(scratch) / "traces.db") as store:
-        plain, recorded = agent(), tracegym.record(agent(), store=store)
+        agents = agent(), tracegym.record(agent(), store=store), overheard_agent()
 
         def each_step(which: Any) -> float:
             return _milliseconds(lambda: which.invoke({"messages": [("user", "Find the flag.")]})) / TURNS
 
-        pairs = [(each_step(plain), each_step(recorded)) for _ in range(1 + bench.scaled(100, least=3))]
-        if (steps := store.stats().model_turns) != len(pairs) * TURNS:
-            raise tracegym.TracegymError(f"Only {steps} of {len(pairs) * TURNS} steps were recorded.")
-    row = _limited([after - before for before, after in pairs[1:]], 1, "ms a step")
-    return row | {"unrecorded": statistics.median(before for before, _ in pairs[1:])}
+        rounds = [[*map(each_step, agents)] for _ in range(1 + bench.scaled(100, least=3))]
+        if (steps := store.stats().model_turns) != len(rounds) * TURNS:
+            raise tracegym.TracegymError(f"Only {steps} of {len(rounds) * TURNS} steps were recorded.")
+    return _limited([recorded - plain for plain, recorded, _ in rounds[1:]], 1, "ms a step") | {
+        "unrecorded": statistics.median(plain for plain, _, _ in rounds[1:]),
+        "idle_callback": statistics.median(overheard - plain for plain, _, overheard in rounds[1:]),
+    }
 
 
 def store_write(bench: Bench) -> Row:

@@ -49,8 +49,17 @@ def test_the_training_commands_parse(words):
     assert command.make_context("tracegym", words).params["model"]
 
 
+@pytest.mark.parametrize("line", blocks("docs/performance.md", "bash")[0].splitlines())
+def test_the_benchmarks_commands_parse(line):
+    from perf.run import main as benchmark
+
+    assert any(
+        benchmark.make_context("run", shlex.split(line)[2:]).params[key] for key in ("as_json", "names")
+    )
+
+
 def test_links_between_pages_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")]
     links = [
         page.parent / link for page in pages for link in re.findall(r"\]\(([^):#]+)[)#]", page.read_text())
     ]

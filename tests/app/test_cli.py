@@ -218,3 +218,12 @@ def test_the_functions_take_the_flags_as_keywords():
     assert tracegym.evaluate("minictf", "expert", tasks=1, difficulty=2).results[0].difficulty == 2
     with pytest.raises(tracegym.InputError, match="There is no option taks"):
         tracegym.evaluate("minictf", "expert", taks=1)
+
+
+def test_help_gives_each_commands_own_summary_and_imports_none_of_them():
+    shown = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "tracegym", "--help"], capture_output=True, text=True
+    )
+    assert "pydantic" not in shown.stderr
+    for name in main.list_commands(None):
+        assert f"{name} {main.get_command(None, name).help}" in " ".join(shown.stdout.split())

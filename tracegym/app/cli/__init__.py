@@ -9,7 +9,16 @@ import click
 
 from tracegym.core.errors import InputError, TracegymError
 
-_COMMANDS = ("demo", "collect", "train", "eval", "compare", "traces", "plugins")
+#: Each command's summary, so that `--help` need import none of them.
+_COMMANDS = {
+    "demo": "Watch a small model learn security puzzles, with no GPU or key.",
+    "collect": "Run an agent on a benchmark's tasks, and store the scored runs.",
+    "train": "Train a model, and write a checkpoint that any framework loads.",
+    "eval": "Measure a solve rate on held-out tasks, with its interval.",
+    "compare": "Test two results of `eval` against each other, task by task.",
+    "traces": "List, read, label, delete and merge recorded runs.",
+    "plugins": "See which benchmarks, models, rewards and the rest are installed.",
+}
 
 
 class _Commands(click.Group):
@@ -20,6 +29,10 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return import_module(f"{__name__}.{cmd_name}").command if cmd_name in _COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
         from tracegym.app.cli.output import printable

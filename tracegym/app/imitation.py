@@ -3,13 +3,12 @@
 from typing import Any
 
 from tracegym.app.choosing import Choice
-from tracegym.app.training import Location, TrainingRun
+from tracegym.app.training import Location, TrainingRun, trainable_name
 from tracegym.core.checkpoint import Checkpoint
 from tracegym.core.data_report import DataReport
 from tracegym.core.errors import InputError
 from tracegym.core.progress import note
 from tracegym.core.registry import registry
-from tracegym.core.specs import full_model_spec
 from tracegym.core.training import SFTSettings
 from tracegym.recorders.reading import Traces, open_traces
 
@@ -34,9 +33,7 @@ def train_sft(model: Location, *, store: Location, out: Location, **options: Any
 def data_report(model: Location, *, store: Location, **options: Any) -> DataReport:
     """What `train_sft` would learn from with these options, and how long it would take. Writes nothing."""
     settings = SFTSettings(**options)
-    backend, _, name = full_model_spec(model).partition(":")
-    if backend != "hf":
-        raise InputError(f"{model} has no weights to train here. Give a Hugging Face id or folder.")
+    name = trainable_name(model)
     with open_traces(store) as traces:
         choice = _choose(traces, store, settings)
         registry().load("trainer", "sft")  # names the extra to install, if torch is missing

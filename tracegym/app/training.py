@@ -62,13 +62,19 @@ def train_grpo(
     return run.save(policy, stage.model_copy(update={"data": named | stage.data}))
 
 
+def trainable_name(model: Location) -> str:
+    """The id or folder of an `hf:` model. Any other is refused."""
+    backend, _, name = full_model_spec(model).partition(":")
+    if backend != "hf":
+        raise InputError(f"{model} has no weights to train here. Give a Hugging Face id or folder.")
+    return name
+
+
 class TrainingRun:
     """Checks the model's spec and the destination at once. torch is imported only by `load`."""
 
     def __init__(self, model: Location, out: Location) -> None:
-        backend, _, self._name = full_model_spec(model).partition(":")
-        if backend != "hf":
-            raise InputError(f"{model} has no weights to train here. Give a Hugging Face id or folder.")
+        self._name = trainable_name(model)
         self._out, source = Path(out), Path(self._name).expanduser()
         check_folder(self._out, ("config.json", "README.md", FILE))
         self._earlier = (

@@ -93,14 +93,14 @@ class _FrozenHead(torch.autograd.Function):
 
 
 @torch.no_grad()
-def plain_head(network: Any, **layout: Any) -> nn.Linear | None:
-    """The output layer, unless the architecture does more to its logits, such as capping or scaling them."""
+def has_plain_head(network: Any, **layout: Any) -> bool:
+    """Whether the logits are just the output layer's. Some architectures cap or scale them."""
     head = network.get_output_embeddings()
     capped = getattr(network.config.get_text_config(), "final_logit_softcapping", None)
     if capped or not isinstance(head, nn.Linear) or network.base_model is network:
-        return None
+        return False
     inputs = {"input_ids": torch.tensor([[1, 2]], device=network.device), "use_cache": False, **layout}
     hidden, logits = network.base_model(**inputs)[0], network(**inputs).logits
     if hidden.shape[-1] != head.in_features or logits.shape[-1] != head.out_features:
-        return None
-    return head if torch.allclose(head(hidden).float(), logits.float(), rtol=1e-4, atol=1e-5) else None
+        return False
+    return torch.allclose(head(hidden).float(), logits.float(), rtol=1e-4, atol=1e-5)

@@ -21,7 +21,7 @@ from tracegym.plugins.models.hf.linear import cpu_has_bf16
 from tracegym.plugins.models.hf.memory import free_bytes
 from tracegym.plugins.models.hf.model import HFModel
 from tracegym.plugins.models.hf.weights import best_device, compute_dtype, load_weights, sampling_dtype
-from tracegym.trainers.head import Targets, chunked_logprobs, plain_head
+from tracegym.trainers.head import Targets, chunked_logprobs, has_plain_head
 from tracegym.trainers.lora import add_lora
 from tracegym.trainers.trees import Example, Tree, pack
 
@@ -56,7 +56,7 @@ class Policy:
         self.tokens_computed = 0
         #: Whether attention is FlexAttention's kernel.
         self.flex = False
-        self._plain_head = plain_head(self.network, **self._layout(Tree([Example([1, 2], [3])]))) is not None
+        self._plain_head = has_plain_head(self.network, **self._layout(Tree([Example([1, 2], [3])])))
         if self.network.device.type == "cuda" and not model.cannot_branch:
             self.flex = flex_works(self.network.config.get_text_config(), self.network.device, dtype)
         free, on_gpu = free_bytes(self.network.device), self.network.device.type == "cuda"

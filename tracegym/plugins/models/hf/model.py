@@ -18,6 +18,7 @@ from tracegym.plugins.models.hf.engine import Decoder, Engine
 from tracegym.plugins.models.hf.folding import for_sampling
 from tracegym.plugins.models.hf.generation import Generation
 from tracegym.plugins.models.hf.linear import use_fast_linears
+from tracegym.plugins.models.hf.memory import free_bytes
 from tracegym.plugins.models.hf.norms import use_fast_norms
 from tracegym.plugins.models.hf.padded_decoder import PaddedDecoder
 from tracegym.plugins.models.hf.tree_decoder import TreeDecoder
@@ -146,7 +147,7 @@ class HFModel:
 
     def _affordable_tokens(self) -> int:
         config, device = self.network.config.get_text_config(), self.network.device
-        budget = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _CPU_CACHE_BYTES
+        budget = free_bytes(device) // 2 if device.type == "cuda" else _CPU_CACHE_BYTES
         heads = getattr(config, "num_attention_heads", 1)
         head = getattr(config, "head_dim", None) or config.hidden_size // heads
         width = (getattr(config, "num_key_value_heads", None) or heads) * head

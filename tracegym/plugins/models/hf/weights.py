@@ -12,6 +12,7 @@ from transformers.utils import logging
 
 from tracegym.core.checkpoint import FILE, locate_model
 from tracegym.core.errors import InputError, warn
+from tracegym.plugins.models.hf.memory import free_bytes
 
 
 def best_device() -> torch.device:
@@ -41,7 +42,7 @@ def sampling_dtype(name: str, device: torch.device) -> torch.dtype:
     folder, usual = Path(name).expanduser(), compute_dtype(device)
     if usual == torch.float32 or not (folder / FILE).is_file():
         return usual
-    if sum(path.stat().st_size for path in folder.glob("*.safetensors")) < torch.cuda.mem_get_info()[0] // 2:
+    if sum(path.stat().st_size for path in folder.glob("*.safetensors")) < free_bytes(device) // 2:
         return torch.float32
     warn(f"{name} is too large for this GPU in fp32. In bf16, part of a small update is rounded away.")
     return usual

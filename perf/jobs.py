@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tracegym.core.session import Limits
 from tracegym.core.task import Task
@@ -35,6 +36,30 @@ class GRPOJob:
 
 
 @dataclass(frozen=True)
+class Group:
+    """Rollouts behind one prompt. Every other one is right."""
+
+    prompt: list[int]
+    replies: list[list[int]]
+
+    @property
+    def rewards(self) -> list[float]:
+        return [float(at % 2) for at in range(len(self.replies))]
+
+
+@dataclass(frozen=True)
+class LargeJob:
+    """On random weights."""
+
+    config: Any
+    settings: GRPOSettings
+    #: One for each update, of which the first is not timed.
+    groups: Sequence[Group] = ()
+    #: For each round of sampling, of which the first is not timed: the prompts, and how long each reply is.
+    rounds: Sequence[tuple[Sequence[str], int]] = ()
+
+
+@dataclass(frozen=True)
 class Rollout:
     task: str
     sampled: Ids
@@ -49,6 +74,8 @@ class Work:
     tokens: int
     #: By the formula in `machine.flops`. Only tracegym reports it.
     flops: float = 0.0
+    #: Attention's, where it is counted.
+    attention_flops: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -62,3 +89,5 @@ class Outcome:
     grad_norm: float | None = None
     #: The time of each update by itself. Only the peer reports it.
     update_seconds: Sequence[float] = ()
+    #: The most bytes that tensors took on a GPU.
+    peak: int = 0

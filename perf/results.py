@@ -39,7 +39,9 @@ def compared(
         return peer / ours
 
     ratios, rates = [ratio([at]) for at in range(len(work))], bench.matmul_rates()
-    reached = sum(ours.flops for ours, _ in work) / sum(ours.seconds for ours, _ in work)
+    seconds = sum(ours.seconds for ours, _ in work)
+    reached = sum(ours.flops for ours, _ in work) / seconds
+    attending = sum(ours.attention_flops for ours, _ in work) / seconds
     ours, peer = (
         _side([pair[side] for pair in work], [each for pair in rollouts for each in pair[side]])
         for side in (0, 1)
@@ -54,6 +56,7 @@ def compared(
         "tracegym": ours,
         "peer": peer,
         "matmul_share": reached / max(rates.values()),
+        "share_with_attention": (reached + attending) / max(rates.values()) if attending else None,
         "machine": bench.machine.describe() | {"gflops": {name: each / 1e9 for name, each in rates.items()}},
     }
 
@@ -93,5 +96,11 @@ def text(name: str, row: Row) -> str:
         lines.append(line)
     best = max(row["machine"]["gflops"].values())
     lines.append(f"  tracegym reached {row['matmul_share']:.0%} of {best:,.0f} GFLOPS")
+    if share := row["share_with_attention"]:
+        lines[-1] += f", or {share:.0%} with attention"
+    if memory := row.get("memory"):
+        lines.append(
+            f"  its peak was {memory['measured'] / 1e9:.1f} GB, and plan is off by {memory['error']:+.1%}"
+        )
     lines += [f"  peer with {option}: {trial['verdict']}" for option, trial in row["peer_options"].items()]
     return "\n".join(lines)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from perf import grpo_rows, limits, sft_rows
+from perf import grpo_rows, large_rows, limits, sampler_host, sft_rows
 from perf.bench import Bench
 from perf.results import Row
 
@@ -16,13 +16,17 @@ _LIMITS = {
     "help": limits.help_time,
     "store_page": limits.store_page,
     "store_growth": limits.store_growth,
+    "sampler_host": sampler_host.row,
 }
-NAMES = (*_LIMITS, *_SFT, *_GRPO)
+#: At full size these need a GPU of 80 GB, so they run only when they are named.
+_LARGE = large_rows.ROWS
+USUAL = (*_LIMITS, *_SFT, *_GRPO)
+NAMES = (*USUAL, *_LARGE)
 
 
 def measure(bench: Bench, names: Collection[str]) -> Iterator[tuple[str, Row]]:
     """Each row as it finishes. The limits go first, while this process is still as small as a user's."""
-    for name, row in (_LIMITS | _SFT).items():
+    for name, row in (_LIMITS | _SFT | _LARGE).items():
         if name in names:
             yield name, row(bench)
     if any(name in names for name in _GRPO):

@@ -13,7 +13,7 @@ if not __package__:  # run as a script: `perf` must be importable, and its modul
 from perf.bench import Bench
 from perf.grpo_rows import GENERATIONS
 from perf.results import text
-from perf.rows import NAMES, measure
+from perf.rows import NAMES, USUAL, measure
 from perf.sft_rows import BATCHINGS
 from perf.sides import own_process
 from tracegym import InputError, TracegymError
@@ -43,7 +43,7 @@ def main(
     generation: str | None,
     precision: str,
 ) -> None:
-    """Time tracegym beside TRL. With no ROW, all are run. Each goes to stderr as it finishes."""
+    """Time tracegym beside TRL. With no ROW, all but the large ones are run."""
     if checkpoint and not (checkpoint / "config.json").is_file():
         raise click.UsageError(f"{checkpoint} holds no model. Give the folder `sft` of a demo's output.")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -55,7 +55,7 @@ def main(
             bench = Bench(
                 ours, peer, Recipe(model=model), repeats, scale, checkpoint, batching, generation, precision
             )
-            for name, row in measure(bench, names or NAMES):
+            for name, row in measure(bench, names or USUAL):
                 found[name] = row
                 click.echo(text(name, row), err=True)
     except TracegymError as error:

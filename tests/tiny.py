@@ -18,7 +18,7 @@ _RECURRENT = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
     "linear_num_key_heads": 2,
-    "linear_num_value_heads": 2,
+    "linear_num_value_heads": 4,
 }
 _PER_LAYER = {
     "layer_types": ["sliding_attention", "full_attention"],
@@ -63,6 +63,9 @@ def network(architecture="llama", device="cpu", **overrides):
         del sizes["num_key_value_heads"], sizes["head_dim"]
     torch.manual_seed(0)
     made = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | extra | overrides))
+    for name, each in made.named_parameters():
+        if name.endswith("A_log"):  # or it would forget within a few tokens, and hide a wrong state
+            each.data.fill_(-4)
     return made.to(device).eval(), tokenizer
 
 

@@ -22,15 +22,18 @@ def load(name: str, settings: TrainSettings, machine: Machine, fixed_weights: bo
     ChatFormat(tokenizer)  # puts the fallback template on a tokenizer whose own cannot render tools
     config = AutoConfig.from_pretrained(name)
     config.update({key: 0.0 for key in config.to_dict() if key.endswith("dropout")})  # as in tracegym
-    network = AutoModelForCausalLM.from_pretrained(name, config=config, dtype=DTYPES[settings.precision]).to(
-        machine.device
-    )
+    dtype = DTYPES[settings.precision]
+    network = AutoModelForCausalLM.from_pretrained(name, config=config, dtype=dtype, use_kernels=False)
+    return with_lora(network.to(machine.device), settings, fixed_weights), tokenizer
+
+
+def with_lora(network: Any, settings: TrainSettings, fixed_weights: bool) -> Any:
     rank = settings.lora_rank
     lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
     network = get_peft_model(network, lora)
     if fixed_weights:
         fix_weights(each for each in network.parameters() if each.requires_grad)
-    return network, tokenizer
+    return network
 
 
 def shared_options(machine: Machine, scratch: str, settings: TrainSettings) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import asyncio
+import random
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,8 @@ from tests.chat.families import SHELL, TASK, user
 from tracegym import InfraError, InputError, LimitError, Request, Sampling
 from tracegym.core.training import SFTSettings
 from tracegym.core.trie import shared_length
+from tracegym.plugins.models.hf import tree_decoder
+from tracegym.plugins.models.hf.choices import Draw, Rule, choose
 from tracegym.plugins.models.hf.model import HFModel
 from tracegym.trainers.policy import Policy
 
@@ -253,10 +256,64 @@ def test_a_request_that_breaks_its_pass_fails_alone():
 
 
 def test_the_cache_grows_for_conversations_that_go_on(monkeypatch):
-    monkeypatch.setattr("tracegym.plugins.models.hf.model._CPU_CACHE_BYTES", 1)
+    monkeypatch.setattr("tracegym.plugins.models.hf.model.CPU_CACHE_BYTES", 1)
     growing, fixed, large = tiny.model(), tiny.model(cache_tokens=4096), tiny.model(cache_tokens=100_000)
     for turns in range(1, 11):
         conversations = [[user(f"{letter} " * 100)] * turns for letter in "abcdefgh"]
         for each in (growing, fixed, large):
             tiny.ask(each, conversations, max_tokens=1)
     assert growing.tokens_computed < 2 * large.tokens_computed < 0.8 * fixed.tokens_computed
+
+
+def assert_as_alone(steps, plain):
+    for step in steps:
+        expected = tiny.one_by_one(plain, step.tokens.prompt, step.tokens.completion).tolist()
+        assert step.tokens.logprobs == pytest.approx(expected, abs=2e-4)
+
+
+@pytest.mark.parametrize("device", tiny.DEVICES)
+def test_a_hybrids_rollouts_and_later_turns_start_from_a_kept_recurrent_state(device):
+    model, (plain, _) = tiny.model("qwen3_5", device), tiny.network("qwen3_5", device)
+    conversations, computed = [[user("x y z " * 100)]] * 20, []
+    for turn in range(4):
+        before, steps = model.tokens_computed, tiny.ask(model, conversations, temperature=1.0, max_tokens=5)
+        assert_as_alone(steps, plain)
+        computed.append(model.tokens_computed - before)
+        # Its template drops the reasoning of earlier turns, so each prompt leaves the last one early.
+        conversations = [[*step.messages, step.output, user(f"{turn}")] for step in steps]
+    length = len(steps[0].tokens.prompt)
+    assert computed[0] < length + 20 * 5
+    assert max(computed[1:]) < 20 * length / 4
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_hybrid_with_little_room_and_requests_at_any_time_samples_rightly(seed, monkeypatch):
+    monkeypatch.setattr("tracegym.plugins.models.hf.model.MAX_STATES", 4 + seed)
+    monkeypatch.setitem(tree_decoder.MAX_TOKENS, "cpu", 50)
+    model, source = tiny.model("qwen3_5", cache_tokens=300), random.Random(seed)
+
+    async def episode(number):
+        messages, steps = [user("a b " * source.choice([5, 30]) + "c" * source.randrange(3))], []
+        for _ in range(2):
+            await asyncio.sleep(source.random() / 20)
+            sampling = Sampling(temperature=number % 2, max_tokens=source.randrange(1, 6))
+            steps.append(
+                await model.complete(Request(messages=messages, sampling=sampling, random_stream=number))
+            )
+            messages = [*messages, steps[-1].output, user("d")]
+        return steps
+
+    async def together():
+        return await asyncio.gather(*map(episode, range(8)))
+
+    assert_as_alone([step for steps in asyncio.run(together()) for step in steps], tiny.network("qwen3_5")[0])
+
+
+@pytest.mark.parametrize("device", tiny.DEVICES)
+def test_a_draw_at_either_end_never_takes_a_token_that_has_no_chance(device):
+    logits = torch.full((2, 1000), -torch.inf, device=device)
+    logits[0, [300, 700]], logits[1, [5, 999]] = 0.0, 0.0
+    draws = [Draw(row, Rule(1.0), None, point) for row in (0, 1) for point in (0.0, 0.49, 0.51, 1 - 1e-16)]
+    assert [token for token, _ in choose(logits, draws)] == [300, 300, 700, 700, 5, 5, 999, 999]
+    with pytest.raises(FloatingPointError, match="not finite"):
+        choose(logits * torch.nan, draws)

@@ -87,11 +87,15 @@ def test_a_tree_of_the_budgets_size_takes_about_the_budget(architecture):
     network, tokenizer = tiny.network(
         architecture, **SIZES, **(RECURRENT if architecture == "qwen3_5" else {})
     )
+    shape = shape_of(network)
     policy, room = Policy(HFModel(network, tokenizer, "hf:tiny"), TrainSettings(lora_rank=4)), 64 << 20
-    tokens = budget.tokens_in(room, network.config, 4, plain_head=True)
+    _, each = policy._measure()
+    planned = Pass(shape, 1, 1, "cpu", 4, 4, 4, linear.suits(torch.ones(1))).token_bytes
+    assert planned == pytest.approx(each, rel=0.1)
+    tokens = budget.tokens_in(room, each, 4)
     with Peak() as peak:
         policy.logprobs(Tree([Example([1] * (tokens - 1), [2])])).sum().backward()
-    assert 0.5 < peak.most / room < 1.5
+    assert 0.8 < peak.most / room < 1.3
 
 
 @pytest.mark.parametrize("architecture", ["llama", "sliding", "qwen3_5", "softcap", "gpt2"])

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 import tracegym
-from tests.planning.configs import folder_of
+from perf.published import folder_of
 from tests.plugins.test_cybench import add
 from tests.sandboxes import need_bubblewrap, no_engine
 from tracegym.app.cli import main

@@ -8,7 +8,8 @@ import torch
 from click.testing import CliRunner
 
 import tracegym
-from tests.planning.configs import folder_of
+from perf.published import folder_of
+from tests import tiny
 from tracegym.app.cli import main
 from tracegym.app.planning import devices
 from tracegym.app.planning.remedies import changed
@@ -165,8 +166,7 @@ def test_without_a_card_it_plans_for_this_machines_free_memory(recipe, monkeypat
     assert (remedy.changes, remedy.gpus, tracegym.plan(given, remedy.gpu).fits) == ({}, 1, True)
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@tiny.NEEDS_CUDA
 def test_this_machines_gpu_is_planned_for(recipe):
     result = tracegym.plan(recipe())
     assert result.device == torch.cuda.get_device_name()

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 import torch
-from langchain.agents import create_agent
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import tracegym
@@ -64,6 +63,7 @@ def test_it_trains_exports_and_loads(architecture, qlora, tmp_path):
     assert not any(problems.values())
     before = AutoModelForCausalLM.from_pretrained(tmp_path / "sft")
     assert not all(map(torch.equal, plain.parameters(), before.parameters()))
+    create_agent = pytest.importorskip("langchain.agents").create_agent
     model = tracegym.load(tmp_path / "hf", framework="langchain").bind(max_tokens=3)
     reply = create_agent(model).invoke({"messages": [("user", "Toss.")]})["messages"][-1]
     assert 1 <= reply.usage_metadata["output_tokens"] <= 3

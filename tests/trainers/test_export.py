@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +7,9 @@ from safetensors.torch import load_file
 from tests import tiny
 from tracegym import Checkpoint, InputError, TracegymWarning
 from tracegym.core.training import SFTSettings
+from tracegym.plugins.models.hf.rounding import narrowed
 from tracegym.trainers.export import save
+from tracegym.trainers.loading import Types, load_model, types_for
 from tracegym.trainers.policy import Policy
 
 VERSION_1 = """{"version": 1, "base_model": "some/model", "evaluation": {"tasks": 2, "solved": 1},
@@ -28,10 +29,29 @@ def test_a_small_update_trained_in_bf16_survives_the_merge(tmp_path):
     assert tiny.relative_error(after - before, update) < 1e-3
 
 
-@tiny.NEEDS_CUDA
-def test_a_second_stage_on_a_gpu_starts_from_the_exact_weights_of_the_first(tmp_path):
-    Checkpoint(base_model="tiny").write(Path(tiny.saved(tmp_path)))
-    assert Policy.load(str(tmp_path), SFTSettings()).network.dtype == torch.float32
+@pytest.mark.parametrize("device", tiny.DEVICES)
+def test_a_checkpoint_held_in_bf16_keeps_its_update_and_the_next_stage_saves_it_exactly(device, tmp_path):
+    network, tokenizer = tiny.network(intermediate_size=4096)
+    weight = network.model.layers[0].mlp.up_proj.weight.data
+    base = weight.bfloat16().float()
+    weight.copy_(base + 1e-5)
+    for part in (network, tokenizer):
+        part.save_pretrained(tmp_path / "sft")
+    Checkpoint(base_model="tiny").write(tmp_path / "sft")
+    name, types = str(tmp_path / "sft"), Types(torch.bfloat16, torch.bfloat16)
+    if device == "cuda":
+        assert types_for(SFTSettings(), torch.device(device)) == types
+    policy = Policy(
+        load_model(name, SFTSettings(), torch.device(device), types), SFTSettings(), torch.bfloat16
+    )
+    held = policy.network.model.layers[0].mlp.up_proj.weight.cpu()
+    assert (weight.bfloat16() - base).mean() < 0.2e-5
+    assert (held - base).mean().item() == pytest.approx(1e-5, rel=0.1)
+    assert torch.equal(held, narrowed(weight, torch.bfloat16))
+    save(policy, Checkpoint(base_model="tiny"), tmp_path / "out")
+    assert torch.equal(
+        load_file(tmp_path / "out/model.safetensors")["model.layers.0.mlp.up_proj.weight"], weight
+    )
 
 
 def test_generation_settings_that_transformers_will_not_write_do_not_lose_the_training(tmp_path):

@@ -3,36 +3,25 @@
 import pytest
 import torch
 from peft import get_peft_model
-from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
 from tests import tiny
 from tests.chat.families import TASK
 from tests.trainers.test_trees import both_gradients, rollouts
 from tracegym.core.training import SFTSettings
 from tracegym.plugins.models.hf import linear
-from tracegym.plugins.models.hf.attention import TreeLayout
-from tracegym.plugins.models.hf.flex import FlexLayout, flex_works
 from tracegym.plugins.models.hf.folding import for_sampling
 from tracegym.plugins.models.hf.linear import cpu_has_bf16
 from tracegym.plugins.models.hf.model import HFModel
 from tracegym.trainers import head
 from tracegym.trainers.policy import Policy, per_token
-from tracegym.trainers.trees import Example, pack
+from tracegym.trainers.trees import Example
 
-CPU = torch.device("cpu")
 NEEDS_BF16 = pytest.mark.skipif(not cpu_has_bf16(), reason="needs a processor with bf16")
-
-
-def wide_tree():
-    """Several blocks of shared prompt, then branches that span blocks themselves."""
-    tails = [Example([1] * 300 + [branch] * (90 * branch), [7, 8]) for branch in (2, 3, 4)]
-    [tree] = pack([*tails, *rollouts("rewritten")], 10_000)
-    return tree
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_logits_in_chunks_give_the_same_gradient(lora_rank, monkeypatch):
-    monkeypatch.setitem(head._CHUNK_BYTES, "cpu", 4 * 610 * 7)
+    monkeypatch.setitem(head.CHUNK_BYTES, "cpu", 4 * 610 * 7)
     assert tiny.relative_error(*both_gradients("llama", "cpu", rollouts("rewritten"), lora_rank)) < 1e-4
 
 
@@ -44,7 +33,7 @@ def test_both_libraries_of_products_give_the_same_gradient(wide, monkeypatch):
 
 
 def test_logits_are_computed_only_where_there_is_a_loss_and_a_chunk_at_a_time(monkeypatch):
-    monkeypatch.setitem(head._CHUNK_BYTES, "cpu", 4 * 610 * 7)
+    monkeypatch.setitem(head.CHUNK_BYTES, "cpu", 4 * 610 * 7)
     policy, rows = Policy(tiny.model("qwen2"), SFTSettings(lora_rank=0)), []
     policy.network.lm_head.register_forward_hook(lambda _, __, logits: rows.append(len(logits)))
     [tree] = policy.pack(rollouts("appended", system=200))
@@ -81,68 +70,6 @@ def test_on_cpu_the_references_logits_stay_in_fp32(lora_rank):
     policy.network.lm_head.register_forward_hook(lambda _, __, logits: types.add(logits.dtype))
     policy.reference_logprobs(policy.pack(rollouts("appended"))[0], 1.0)
     assert types == {torch.float32}
-
-
-def test_attention_follows_the_paths_and_not_the_square_of_the_row():
-    def pairs(branches):
-        [tree] = pack([Example([1] * 50 + [2 + at] * 200, [0]) for at in range(branches)], 10**6)
-        return sum(block.distance.numel() for block in TreeLayout(tree.runs, CPU).blocks)
-
-    assert pairs(40) < 11 * pairs(4)
-
-
-@pytest.mark.parametrize("window", [None, 7, 200])
-def test_flex_lists_every_block_that_a_path_crosses_and_masks_those_that_need_it(window):
-    tree = wide_tree()
-    mask, size = FlexLayout(tree.trie, CPU).mask(window), len(tree.trie)
-    expected = torch.zeros(size, size, dtype=torch.bool)
-    for path, _ in tree.runs:
-        for depth, node in enumerate(path):
-            expected[node, path[max(0, depth + 1 - (window or size)) : depth + 1]] = True
-    assert torch.equal(create_mask(mask.mask_mod, 1, 1, size, size, "cpu")[0, 0], expected)
-    exact = create_block_mask(mask.mask_mod, 1, 1, size, size, "cpu")
-
-    def blocks(counts, columns):
-        rows = zip(counts[0, 0].tolist(), columns[0, 0].tolist(), strict=True)
-        return {(row, column) for row, (count, listed) in enumerate(rows) for column in listed[:count]}
-
-    assert (mask.to_dense() >= exact.to_dense()).all()
-    full = blocks(mask.full_kv_num_blocks, mask.full_kv_indices)
-    assert full <= blocks(exact.full_kv_num_blocks, exact.full_kv_indices)
-    assert not full & blocks(mask.kv_num_blocks, mask.kv_indices)
-    if window is None:
-        assert full
-        assert torch.equal(mask.to_dense(), exact.to_dense())
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("architecture", ["llama", "sliding"])
-def test_flex_gives_the_same_probabilities(architecture):
-    policy, tree = Policy(tiny.model(architecture), SFTSettings()), wide_tree()
-    with torch.no_grad():
-        expected = policy.logprobs(tree)
-        policy.flex = True
-        assert torch.allclose(policy.logprobs(tree), expected, atol=1e-4)
-
-
-@tiny.NEEDS_CUDA
-def test_flex_is_used_on_cuda_and_gives_the_same_gradient():
-    policy = Policy(HFModel(*tiny.network("llama", "cuda", head_dim=16), name="hf:tiny"), SFTSettings())
-    assert policy.flex
-    tiny.nudge(policy.network)
-    found = gradient_of(policy, wide_tree())
-    policy.flex = False
-    assert tiny.relative_error(found, gradient_of(policy, wide_tree())) < 1e-4
-
-
-def test_a_kernel_that_fails_its_trial_is_not_used_and_the_log_says_so(monkeypatch, capsys):
-    monkeypatch.setattr(
-        FlexLayout, "attend", lambda _, __, query, key, value, *___: query + key.sum() * value.sum()
-    )
-    assert not flex_works(tiny.network()[0].config, CPU, torch.float32)
-    assert "FlexAttention cannot be used here (its results are off" in " ".join(
-        capsys.readouterr().err.split()
-    )
 
 
 def gradient_of(policy, tree):

@@ -33,7 +33,12 @@ def sampled_rate(model):
         ("langchain", {"learning_rate": 3e-3}),
         ("autogen", {"learning_rate": 3e-3, "beta": 0.01, "updates_per_step": 2}),
         ("strands", {"learning_rate": 2e-3, "lora_rank": 0, "loss_type": "grpo"}),
-        ("plain", {"learning_rate": 2e-3, "lora_rank": 0, "beta": 0.01, "precision": "bf16"}),
+        pytest.param(
+            "plain",
+            {"learning_rate": 2e-3, "lora_rank": 0, "beta": 0.01, "precision": "bf16"},
+            marks=pytest.mark.gpu,
+        ),
+        pytest.param("plain", {"learning_rate": 3e-3, "precision": "bf16"}, marks=tiny.NEEDS_CUDA),
     ],
 )
 def test_grpo_raises_the_solve_rate_through_a_real_agent(agent, options, undecided, tmp_path):

@@ -60,7 +60,7 @@ def test_splitting_and_checkpointing_leave_the_gradient_unchanged(tree_tokens, s
 def test_only_an_architecture_that_cannot_branch_gets_one_sequence_a_row(architecture, capsys):
     trees = Policy(tiny.model(architecture), SFTSettings(lora_rank=0)).pack(rollouts("appended"))
     said = "one sequence a row" in capsys.readouterr().err
-    if architecture in ("qwen3_5", "softcap", "phimoe"):
+    if architecture in ("softcap", "phimoe"):
         assert said
         assert [tree.trie.depths for tree in trees] == [list(range(len(tree.trie))) for tree in trees]
     else:

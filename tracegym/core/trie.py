@@ -7,8 +7,13 @@ ROOT = -1
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     """The length of the prefix that two sequences have in common."""
-    differing = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return next(differing, min(len(first), len(second)))
+    low, high = 0, min(len(first), len(second))
+    while low < high:  # by halves, since slices are compared far faster than a loop could
+        middle = (low + high + 1) // 2
+        low, high = (
+            (middle, high) if list(first[low:middle]) == list(second[low:middle]) else (low, middle - 1)
+        )
+    return low
 
 
 class Trie:

@@ -46,6 +46,25 @@ def group_examples(groups: Sequence[Group], settings: GRPOSettings, budget: int)
     ]
 
 
+def update(
+    policy: Policy,
+    optimiser: torch.optim.Optimizer,
+    groups: Sequence[Group],
+    settings: GRPOSettings,
+    budget: int,
+) -> dict[str, float]:
+    metrics = dict[str, float]()
+    if trees := policy.pack(group_examples(groups, settings, budget)):
+        with policy.model.updating():
+            for _ in range(settings.updates_per_step):
+                metrics |= backward(policy, trees, settings)
+                metrics["grad_norm"] = policy.step(optimiser)
+            policy.network.eval()
+        if policy.publish:
+            policy.publish()
+    return metrics
+
+
 def backward(policy: Policy, trees: Sequence[Tree], settings: GRPOSettings) -> dict[str, float]:
     """Add the gradient of the loss to the policy's parameters, a tree at a time."""
     work = partial(_backward, settings=settings, other_sampler=policy.publish is not None)

@@ -17,7 +17,7 @@ from tracegym.core.task import Task
 from tracegym.core.training import GRPOSettings
 from tracegym.core.trajectory import Trajectory
 from tracegym.trainers import health
-from tracegym.trainers.groups import Group, backward, group_examples, rewarded
+from tracegym.trainers.groups import Group, rewarded, update
 from tracegym.trainers.journal import Journal
 from tracegym.trainers.loading import within_memory
 from tracegym.trainers.policy import Policy
@@ -73,7 +73,8 @@ class _GRPO:
             metrics["guided_groups"] = float(len(guided))
             groups += guided
         metrics["rollout_seconds"] = time.monotonic() - started
-        metrics |= self._update(optimiser, groups, runner.limits.max_turns * runner.limits.max_tokens)
+        budget = runner.limits.max_turns * runner.limits.max_tokens
+        metrics |= update(self.policy, optimiser, groups, self.settings, budget)
         summary = f"solved {metrics['solve_rate']:.0%}, mixed groups {metrics['mixed_groups']:.0%}"
         return Round(metrics, solves, summary)
 
@@ -82,18 +83,6 @@ class _GRPO:
 
     def symptoms(self, history: health.History, ended: bool) -> Iterator[tuple[str, str]]:
         return health.symptoms(history, ended=ended)
-
-    def _update(self, optimiser: torch.optim.Optimizer, groups: list[Group], budget: int) -> dict[str, float]:
-        policy, metrics = self.policy, dict[str, float]()
-        if trees := policy.pack(group_examples(groups, self.settings, budget)):
-            with policy.model.updating():
-                for _ in range(self.settings.updates_per_step):
-                    metrics |= backward(policy, trees, self.settings)
-                    metrics["grad_norm"] = policy.step(optimiser)
-                policy.network.eval()
-            if policy.publish:
-                policy.publish()
-        return metrics
 
     def _describe(self, rollouts: Sequence[Trajectory], groups: Sequence[Group]) -> dict[str, float]:
         scored = [rollout for group in groups for rollout, _ in group]

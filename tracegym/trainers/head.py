@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from tracegym.plugins.models.hf.constraints import forbidden
+from tracegym.plugins.models.hf.constraints import tempered
 from tracegym.plugins.models.hf.linear import FastLinear, product
 
-_CHUNK_BYTES = {"cpu": 30 << 20, "gpu": 512 << 20}
+CHUNK_BYTES = {"cpu": 30 << 20, "gpu": 512 << 20}
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,7 @@ class Targets:
 
     def tempered(self, logits: Tensor) -> Tensor:
         """The logits as the sampler saw them."""
-        logits = logits.float() if self.temperature == 1 else logits.float() / self.temperature
-        if not any(self.masks):
-            return logits
-        free = torch.zeros_like(logits[0], dtype=torch.bool)
-        hidden = torch.stack([forbidden(mask, logits) if mask else free for mask in self.masks])
-        return logits.masked_fill(hidden, -torch.inf)
+        return tempered(logits, self.temperature, self.masks)
 
     def pick(self, logits: Tensor) -> Tensor:
         return torch.log_softmax(self.tempered(logits), -1)[self.rows, self.tokens]
@@ -47,7 +42,7 @@ class Targets:
 
 def chunked_logprobs(hidden: Tensor, head: nn.Linear, targets: Targets) -> Tensor:
     """`hidden` has one row for each of the targets' masks."""
-    size = max(1, _CHUNK_BYTES["cpu" if hidden.is_cpu else "gpu"] // (4 * head.out_features))
+    size = max(1, CHUNK_BYTES["cpu" if hidden.is_cpu else "gpu"] // (4 * head.out_features))
     if torch.is_grad_enabled() and not any(each.requires_grad for each in head.parameters()):
         found: Tensor = _FrozenHead.apply(hidden.to(head.weight.dtype), head, targets, size)  # type: ignore[no-untyped-call]
         return found

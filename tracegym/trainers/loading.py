@@ -11,7 +11,7 @@ from tracegym.core.errors import InputError, TracegymError
 from tracegym.core.training import TrainSettings
 from tracegym.plugins.models.hf.linear import cpu_has_bf16
 from tracegym.plugins.models.hf.model import HFModel
-from tracegym.plugins.models.hf.weights import compute_dtype, load_weights, sampling_dtype
+from tracegym.plugins.models.hf.weights import compute_dtype, load_weights
 from tracegym.trainers.kernels import import_bitsandbytes
 
 
@@ -21,15 +21,12 @@ class Types(NamedTuple):
     kept: torch.dtype
 
 
-def types_for(name: str, settings: TrainSettings, device: torch.device) -> Types:
+def types_for(settings: TrainSettings, device: torch.device) -> Types:
     on_cpu = device.type == "cpu"
     fastest = torch.bfloat16 if on_cpu and cpu_has_bf16() else compute_dtype(device)
     dtype = {"auto": fastest, "fp32": torch.float32, "bf16": torch.bfloat16}[settings.precision]
     # Weights that are trained stay in fp32: bf16 would round small updates away. On CPU all do.
-    kept = dtype if settings.lora_rank and not on_cpu else torch.float32
-    if kept != torch.float32 and device.type == "cuda" and not settings.qlora:
-        kept = sampling_dtype(name, device)  # an earlier stage's update must not be rounded away either
-    return Types(dtype, kept)
+    return Types(dtype, dtype if settings.lora_rank and not on_cpu else torch.float32)
 
 
 def load_model(name: str, settings: TrainSettings, device: torch.device, types: Types) -> HFModel:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -11,15 +12,16 @@ from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tracegym.core.progress import note
 from tracegym.core.training import DAggerSettings, SFTSettings, TrainSettings
-from tracegym.plugins.models.hf.attention import TreeLayout
-from tracegym.plugins.models.hf.flex import FlexLayout, flex_works
+from tracegym.plugins.models.hf.attention import Kernel, TreeLayout
+from tracegym.plugins.models.hf.branching import best_kernel, use_delta_kernels
 from tracegym.plugins.models.hf.memory import free_bytes
 from tracegym.plugins.models.hf.model import HFModel
-from tracegym.plugins.models.hf.weights import best_device
+from tracegym.plugins.models.hf.weights import best_device, needs_rounding
 from tracegym.trainers import budget
 from tracegym.trainers.head import Targets, chunked_logprobs, has_plain_head
 from tracegym.trainers.loading import load_model, types_for, within_memory
@@ -28,6 +30,8 @@ from tracegym.trainers.trees import Example, Tree, pack
 from tracegym.trainers.untrained import distinct_rows, set_rows
 
 T = TypeVar("T")
+#: The lengths of the two passes by which activations are measured.
+_PROBES = (32, 64)
 
 
 class Policy:
@@ -45,8 +49,8 @@ class Policy:
         self.lora: Any = None
         #: Gives the weights to the server that samples. None where `model` does.
         self.publish: Callable[[], None] | None = None
-        #: Whether attention is FlexAttention's kernel.
-        self.flex = False
+        self.kernel: Kernel = "blocks"
+        self._rounded = needs_rounding(model.name.removeprefix("hf:"), self.network.dtype)
         # GRPO only strengthens what a model writes already.
         taught = isinstance(settings, SFTSettings | DAggerSettings)
         #: The output rows that differ from the loaded model's before any training, by token.
@@ -71,15 +75,28 @@ class Policy:
         probe = partial(has_plain_head, self.network, **self._layout(Tree([Example([1, 2], [3])])))
         with torch.no_grad():
             self._plain_head = self._through(self.network, probe)
-        if self.network.device.type == "cuda" and not model.cannot_branch:
-            self.flex = flex_works(self.network.config.get_text_config(), self.network.device, dtype)
-        free, on_gpu = free_bytes(self.network.device), self.network.device.type == "cuda"
-        if settings.deterministic:  # how a batch is cut moves the last bits, and free memory varies
-            free = torch.cuda.mem_get_info(self.network.device)[1] // 2 if on_gpu else 0
-        #: The most nodes whose activations are all kept. A larger tree has some layers computed again.
-        self.tree_tokens = self._tokens_in(budget.activation_bytes(free, on_gpu))
-        self._usual_tokens = self.tree_tokens if on_gpu else self._tokens_in(budget.CPU_ACTIVATION_BYTES)
         self._keeps_logits = "logits_to_keep" in inspect.signature(self.network.forward).parameters
+        device = self.network.device
+        if settings.deterministic and device.type == "cuda":
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+        if not model.cannot_branch:
+            self.kernel = best_kernel(self.network, dtype, cudnn=not settings.deterministic)
+            if not settings.deterministic and settings.parallel != "fsdp":
+                use_delta_kernels(self.network, dtype)
+        fixed, each = self._measure()
+        free = free_bytes(device)
+        if settings.deterministic:  # how a batch is cut moves the last bits, and free memory varies
+            free = 0 if device.type != "cuda" else torch.cuda.mem_get_info(device)[1] * 7 // 8 - self._held()
+        # The gradient and AdamW's two moments are yet to be made, and so may a reference be.
+        copies = 3 + (self.lora is None and self._reference is None and getattr(settings, "beta", 0) > 0)
+        free -= fixed + copies * sum(_local(weight).nbytes for weight in self.parameters())
+        #: The most nodes whose activations are all kept. A larger tree has some layers computed again.
+        self.tree_tokens = budget.tokens_in(
+            budget.activation_bytes(free, device.type == "cuda"), each, len(self._layers)
+        )
+        usual = budget.tokens_in(budget.CPU_ACTIVATION_BYTES, each, len(self._layers))
+        self._usual_tokens = self.tree_tokens if device.type == "cuda" else usual
         if model.cannot_branch and self._leads:
             note(f"This architecture cannot branch ({model.cannot_branch}), so it gets one sequence a row.")
 
@@ -87,7 +104,7 @@ class Policy:
     @within_memory()
     def load(cls, name: str, settings: TrainSettings) -> Self:
         device = best_device()
-        types = types_for(name, settings, device)
+        types = types_for(settings, device)
         return cls(load_model(name, settings, device, types), settings, types.compute)
 
     def _place(self) -> None:
@@ -100,7 +117,7 @@ class Policy:
     @property
     def is_whole(self) -> bool:
         """Whether `network` has all of the weights, unrounded."""
-        return not self.settings.qlora
+        return not (self.settings.qlora or self._rounded)
 
     def parameters(self) -> list[torch.nn.Parameter]:
         return [each for each in self.network.parameters() if each.requires_grad]
@@ -197,7 +214,7 @@ class Policy:
         if self.model.cannot_branch:
             return {}
         device = self.network.device
-        layout = FlexLayout(tree.trie, device) if self.flex else TreeLayout(tree.runs, device)
+        layout = TreeLayout(tree.runs, device, self.kernel)
         return {"position_ids": torch.tensor([tree.trie.depths], device=device), "tree": layout}
 
     def _masks(self, tree: Tree) -> Iterator[bytes | None]:
@@ -207,9 +224,38 @@ class Policy:
             else:
                 yield from [None] * len(each.completion)
 
-    def _tokens_in(self, room: int) -> int:
-        config = self.network.config.get_text_config()
-        return budget.tokens_in(room, config, self._dtype.itemsize, self._plain_head)
+    def _measure(self) -> tuple[int, int]:
+        """The bytes that a pass keeps for its gradient whatever its length, and those for each token."""
+        found, storages = [], dict[int, torch.UntypedStorage]()
+
+        def note_storage(tensor: Tensor) -> Tensor:
+            storage = tensor.untyped_storage()
+            storages[id(storage)] = storage
+            return tensor.detach()
+
+        for length in _PROBES:
+            with torch.autograd.graph.saved_tensors_hooks(note_storage, lambda tensor: tensor):
+                tree = Tree([Example([1], [2] * length)])
+                logprobs = self._through(self.network, partial(self._logprobs, self.network, tree, 1.0))
+            for weight in self.network.parameters():
+                storages.pop(id(_local(weight).untyped_storage()), None)
+            found.append(sum(each.nbytes() for each in storages.values()))
+            storages.clear()
+            if self.processes > 1:  # DDP and FSDP expect it
+                logprobs.sum().backward()  # type: ignore[no-untyped-call]
+                self.network.zero_grad()
+        self.tokens_computed = 0
+        each = (found[1] - found[0]) // (_PROBES[1] - _PROBES[0])
+        return max(found[0] - each * _PROBES[0], 0), each
+
+    def _held(self) -> int:
+        networks = filter(None, (self.network, self._reference))
+        return sum(_local(each).nbytes for network in networks for each in network.parameters())
+
+
+def _local(weight: Tensor) -> Tensor:
+    """The part of it that this process has."""
+    return weight.to_local() if isinstance(weight, DTensor) else weight
 
 
 def _switch_off_dropout(network: torch.nn.Module) -> None:

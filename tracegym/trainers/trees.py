@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from tracegym.core.step import Step
-from tracegym.core.trie import Trie, shared_length
+from tracegym.core.trie import ROOT, Trie, shared_length
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,10 @@ class Tree:
         self.kept_tokens: int | None = None
         #: The trainer's log-probabilities of the targets under the weights that another engine sampled with.
         self.before: list[float] | None = None
+        path, inputs = list[int](), list[int]()
         for example in examples:
-            before = len(self.trie)
-            path = self.trie.insert(example.inputs)
+            before, shared = len(self.trie), shared_length(inputs, inputs := example.inputs)
+            path = path[:shared] + self.trie.insert(inputs[shared:], path[shared - 1] if shared else ROOT)
             self.runs.append((path, len(self.trie) - before))
             self.sources += path[len(example.prompt) - 1 :]
             self.targets += example.completion

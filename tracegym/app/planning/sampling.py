@@ -4,11 +4,12 @@ from typing import Any
 
 from tracegym.app.planning.devices import Device
 from tracegym.app.planning.shape import Shape
-from tracegym.plugins.models.hf.folding import _MAX_FOLDED_BYTES
-from tracegym.plugins.models.hf.model import _CPU_CACHE_BYTES
-from tracegym.plugins.models.hf.padded_decoder import _MAX_ROWS
-from tracegym.plugins.models.hf.tree_decoder import _MAX_LOGITS, _MAX_TOKENS
-from tracegym.trainers.recurrence import delta_rule
+from tracegym.plugins.models.hf.chunks import SLAB_TOKENS
+from tracegym.plugins.models.hf.flash import MAX_KEYS
+from tracegym.plugins.models.hf.folding import MAX_FOLDED_BYTES
+from tracegym.plugins.models.hf.model import CPU_CACHE_BYTES, MAX_STATES, MIN_STATES
+from tracegym.plugins.models.hf.padded_decoder import MAX_ROWS
+from tracegym.plugins.models.hf.tree_decoder import MAX_LOGITS, MAX_TOKENS
 
 #: Allowances for vLLM: its context, CUDA graphs and sampler, and the tokens that it takes in one pass.
 _VLLM_BYTES, _VLLM_TOKENS = 2_000_000_000, 8192
@@ -23,14 +24,13 @@ def sequence_bytes(shape: Shape, tokens: int, itemsize: int, split: int = 1) -> 
     each = 2 * -(-shape.kv_heads // split) * shape.head_size * itemsize
     sizes = {"full": each * tokens, "sliding": each * min(tokens, shape.window or tokens), "recurrent": 0}
     if rule := shape.recurrence:
-        state = 4 * rule.heads * rule.key * rule.value + itemsize * rule.channels * rule.kernel
-        sizes["recurrent"] = state // split
+        sizes["recurrent"] = rule.state(itemsize) // split
     return sum(sizes[kind] * count for kind, count in shape.kinds.items())
 
 
 def folded_bytes(shape: Shape, device: Device, itemsize: int) -> int:
     """The CPU's sampler has a packed copy of the weights, with the head in fp32."""
-    if not device.fused or 4 * shape.parameters > _MAX_FOLDED_BYTES:
+    if not device.fused or 4 * shape.parameters > MAX_FOLDED_BYTES:
         return 0
     return (itemsize if shape.branches else 4) * shape.linear_parameters + 4 * shape.vocabulary * shape.hidden
 
@@ -40,22 +40,30 @@ def in_process(
 ) -> dict[str, Any]:
     """The cache takes half of a GPU's `free` memory, or a fixed amount on CPU, and at least one sequence."""
     # The tree's cache keeps the keys that a window has left behind, since another branch may need them.
-    each = 2 * len(shape.layers) * shape.kv_heads * shape.head_size * itemsize
-    room = free // 2 if device.kind == "cuda" else _CPU_CACHE_BYTES
+    recurrent, kind = shape.kinds.get("recurrent", 0), "gpu" if device.kind == "cuda" else "cpu"
+    layer = 2 * shape.kv_heads * shape.head_size * itemsize
+    each, rule = max((len(shape.layers) - recurrent) * layer, 1), shape.recurrence if shape.branches else None
+    room = (free // 2 if kind == "gpu" else CPU_CACHE_BYTES) // (2 if rule else 1)
     capacity = min(max(room // each, 4096), 1 << 19)
     if shape.branches:
-        held = min(max(capacity, min(2 * tokens, tokens * 4 // 3 + 2 * _MAX_TOKENS)), tokens * sequences)
-        fed = min(_MAX_TOKENS, held)
-        masks = fed * tokens * (4 + itemsize * shape.heads // shape.kv_heads)
-        working = fed * _working(shape, itemsize) + masks + 4 * _MAX_LOGITS * shape.vocabulary
+        held = min(max(capacity, min(2 * tokens, tokens * 4 // 3 + 2 * MAX_TOKENS[kind])), tokens * sequences)
+        fed = min(MAX_TOKENS[kind], held)
+        masks = fed * tokens * itemsize * shape.heads // shape.kv_heads
+        working = fed * _working(shape, itemsize) + 4 * MAX_LOGITS * shape.vocabulary
+        working += layer * min(held, MAX_KEYS) if kind == "gpu" else masks
         rows, cache = held // tokens, held * each
+        if rule:
+            slots = min(max(max(room, free // 8) // (recurrent * rule.state(4)), MIN_STATES), MAX_STATES)
+            rows, slots = min(rows, slots // 2), min(slots, 3 * sequences)
+            cache += slots * recurrent * rule.state(itemsize)
+            working += min(fed, SLAB_TOKENS[kind]) * rule.terms // 2
     else:  # whole prompts go in at once, and a batch that runs out of memory is halved
         rows, one = (
-            max(min(_MAX_ROWS, sequences, capacity // tokens), 1),
+            max(min(MAX_ROWS, sequences, capacity // tokens), 1),
             sequence_bytes(shape, tokens, itemsize),
         )
         prefill = tokens * _working(shape, itemsize)
-        prefill += tokens * delta_rule(shape.recurrence, 0) if shape.recurrence else 0
+        prefill += tokens * shape.recurrence.terms // 2 if shape.recurrence else 0
         while rows > 1 and rows * (one + prefill + tokens**2 * (1 + itemsize)) > free * 0.9:
             rows //= 2
         cache, working = rows * one, rows * (prefill + tokens**2 * (1 + itemsize) * (rows > 1))

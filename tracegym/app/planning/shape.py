@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,10 +9,10 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from tracegym.core.checkpoint import FILE, locate_model
+from tracegym.core.checkpoint import locate_model
 from tracegym.core.errors import InputError
+from tracegym.plugins.models.hf.branching import obstacle
 from tracegym.plugins.models.hf.tokens import context_of
-from tracegym.trainers.recurrence import Recurrence, recurrence_of
 
 _KINDS = {"full_attention": "full", "sliding_attention": "sliding", "chunked_attention": "sliding"}
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -35,6 +34,27 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Recurrence:
+    """A gated delta rule, with a state of key x value numbers for each head, after a short convolution."""
+
+    heads: int
+    key: int
+    value: int
+    channels: int
+    kernel: int
+
+    def state(self, itemsize: int) -> int:
+        """The bytes that one layer carries from token to token."""
+        return 4 * self.heads * self.key * self.value + itemsize * self.channels * self.kernel
+
+    @property
+    def terms(self) -> int:
+        """The bytes of a token's fp32 terms while its slab is computed, for chunks of 64."""
+        each = 4 * self.key + 6 * self.value + 8 * 64 + 2 * self.key * self.value // 64
+        return 4 * (self.heads * each + 4 * self.channels)
+
+
+@dataclass(frozen=True)
 class Shape:
     config: Any
     parameters: int
@@ -53,8 +73,8 @@ class Shape:
     branches: bool
     plain_head: bool
     recomputes: bool
-    #: Whether it is a checkpoint of ours, whose files are in fp32.
-    ours: bool
+    #: Whether its feed-forward part is down(silu(gate)·up).
+    gated: bool
 
     @property
     def linear_parameters(self) -> int:
@@ -77,10 +97,10 @@ def read_shape(name: str) -> Shape:
             f"Cannot read the config of {name}. Check that it names a language model on huggingface.co. "
             f"With no network, give --model a folder with its config.json. The cause: {cause}"
         ) from error
-    return shape_of(network, ours=Path(source, FILE).is_file())
+    return shape_of(network)
 
 
-def shape_of(network: Any, *, ours: bool = False) -> Shape:
+def shape_of(network: Any) -> Shape:
     config = network.config.get_text_config()
     if getattr(config, "is_heterogeneous", False) or isinstance(
         getattr(config, "intermediate_size", 0), list
@@ -116,17 +136,25 @@ def shape_of(network: Any, *, ours: bool = False) -> Shape:
         head_size=size,
         vocabulary=config.vocab_size,
         window=window,
-        recurrence=recurrence_of(config),
+        recurrence=_recurrence(config),
         experts=experts if experts > 1 else 0,
         context=context_of(config),
-        branches=set(types) <= {"full_attention", "sliding_attention"}
-        and network.is_backend_compatible()
+        branches="recurrent" not in types
+        and not obstacle(network)
         and not get("attn_logit_softcapping")
         and not any(name.endswith(".sinks") for name, _ in network.named_parameters()),
         plain_head=not get("final_logit_softcapping") and get("logit_scale", "logits_scaling") in (None, 1),
         recomputes=network.supports_gradient_checkpointing,
-        ours=ours,
+        gated=get("hidden_act") == "silu" and hasattr(getattr(blocks[0], "mlp", None), "gate_proj"),
     )
+
+
+def _recurrence(config: Any) -> Recurrence | None:
+    if not (heads := getattr(config, "linear_num_value_heads", None)):
+        return None
+    key, value = config.linear_key_head_dim, config.linear_value_head_dim
+    channels = 2 * config.linear_num_key_heads * key + heads * value
+    return Recurrence(heads, key, value, channels, config.linear_conv_kernel_dim)
 
 
 def _layer(block: nn.Module, kind: str, hidden: int, queries_and_keys: int) -> Layer:

@@ -1,7 +1,7 @@
 """Goes through a recipe's stages, and says what each needs of each device."""
 
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from tracegym.app.agents import AgentSettings
@@ -9,7 +9,7 @@ from tracegym.app.planning import sampling
 from tracegym.app.planning.devices import Device
 from tracegym.app.planning.report import PARTS, Need, gigabytes
 from tracegym.app.planning.shape import Shape
-from tracegym.app.planning.training import PROCESS_BYTES, Trainer, overhead, sampling_itemsize
+from tracegym.app.planning.training import PROCESS_BYTES, Trainer, overhead
 from tracegym.app.recipes.settings import GRPO, SFT, DAgger, Recipe
 from tracegym.core.noun import Settings
 from tracegym.core.training import RoundSettings, SFTSettings, TrainSettings
@@ -23,17 +23,14 @@ class Estimate:
 
     def needs(self) -> Iterator[Need]:
         recipe, trainers = self.recipe, list[Trainer]()
-        # A later stage starts from a checkpoint, and the last measurement is always of one.
-        later = replace(self.shape, ours=True)
         for name, section in recipe.trainings.items():
             if isinstance(section, SFT):
                 trainers.append((yield from self._sft(section)))
             else:
-                trainers.append((yield from self._rounds(name, section, later if trainers else self.shape)))
+                trainers.append((yield from self._rounds(name, section)))
         if recipe.evolve:
-            yield from self._sampled("evolve", recipe.evolve, later if trainers else self.shape)
-        both = (need for shape in (self.shape, later) for need in self._sampled("eval", recipe.eval, shape))
-        yield from sorted(both, key=lambda need: (need.fits is False, need.total))[-1:]
+            yield from self._sampled("evolve", recipe.evolve)
+        yield from self._sampled("eval", recipe.eval)
         yield from self._host(trainers)
 
     def problems(self) -> list[str]:
@@ -81,7 +78,8 @@ class Estimate:
         yield self._need("sft", tokens, trainer.room, parts, settings.gpus)
         return trainer
 
-    def _rounds(self, name: str, section: DAgger | GRPO, shape: Shape) -> Generator[Need, None, Trainer]:
+    def _rounds(self, name: str, section: DAgger | GRPO) -> Generator[Need, None, Trainer]:
+        shape = self.shape
         settings, tokens = self.recipe.narrowed(section, RoundSettings), self.context(section)
         episodes = self.recipe.narrowed(section, AgentSettings)
         shared = self._share(episodes) if episodes.vllm == "start" and not episodes.vllm_gpus else 0
@@ -105,12 +103,13 @@ class Estimate:
             yield self._need("rollouts", tokens, trainer.room, parts)
         return trainer
 
-    def _sampled(self, stage: str, section: Settings, shape: Shape) -> Iterator[Need]:
+    def _sampled(self, stage: str, section: Settings) -> Iterator[Need]:
+        shape = self.shape
         episodes, tokens = self.recipe.narrowed(section, AgentSettings), self.context(section)
         if episodes.vllm:
             yield from self._served(stage, episodes, tokens, episodes.concurrency)
             return
-        itemsize = sampling_itemsize(shape, self.device, self.device.memory)
+        itemsize = 2 if self.device.kind == "cuda" and self.device.bf16 else 4
         weights = itemsize * shape.parameters + sampling.folded_bytes(shape, self.device, 4)
         free = self.device.memory - weights - overhead(self.device, 0)
         parts = sampling.in_process(shape, self.device, itemsize, tokens, episodes.concurrency, free)

@@ -23,13 +23,6 @@ def overhead(device: Device, tensors: int) -> int:
     return _CUDA_BYTES + int(_WASTE * tensors) if device.kind == "cuda" else PROCESS_BYTES
 
 
-def sampling_itemsize(shape: Shape, device: Device, room: int) -> int:
-    """As `sampling_dtype` chooses: a checkpoint of ours stays in fp32 if it takes under half of the room."""
-    if device.kind != "cuda" or not device.bf16:
-        return 4
-    return 4 if shape.ours and 4 * shape.parameters < room // 2 else 2
-
-
 @dataclass(frozen=True)
 class Trainer:
     shape: Shape
@@ -47,11 +40,7 @@ class Trainer:
     @cached_property
     def held(self) -> int:
         """Trained weights are in fp32, and so are all on CPU."""
-        if not self.settings.lora_rank or self.device.kind == "cpu" or self.compute == 4:
-            return 4
-        if self.device.kind != "cuda" or self.settings.qlora:
-            return 2
-        return sampling_itemsize(self.shape, self.device, self.room)
+        return 4 if not self.settings.lora_rank or self.device.kind == "cpu" else self.compute
 
     @cached_property
     def weights(self) -> int:
@@ -111,7 +100,8 @@ class Trainer:
 
     @property
     def _fused(self) -> bool:
-        return self.device.fused and bool(self.settings.lora_rank) and not self.settings.qlora
+        able = self.device.fused or self.device.kind == "cuda"
+        return able and bool(self.settings.lora_rank) and not self.settings.qlora
 
     @property
     def _gathered(self) -> int:
@@ -127,9 +117,10 @@ class Trainer:
     def _kept_tokens(self, prompt: int) -> int:
         on_gpu, free = self.device.kind == "cuda", max(self.room - self.weights - overhead(self.device, 0), 0)
         if self.settings.deterministic:
-            free = self.device.memory // 2 if on_gpu else 0
+            free = self.device.memory * 7 // 8 - self.weights if on_gpu else 0
+        free -= self.casts + 12 * self.trained // self.shards
         most, usual = (
-            budget.tokens_in(room, self.shape.config, self.compute, self.shape.plain_head)
+            budget.tokens_in(room, self._pass(1, 1).token_bytes, len(self.shape.layers))
             for room in (budget.activation_bytes(free, on_gpu), budget.CPU_ACTIVATION_BYTES)
         )
         return most if on_gpu else min(most, max(usual, budget.PROMPTS_KEPT * prompt))

@@ -45,7 +45,7 @@ class SharedPolicy(Policy):
     @classmethod
     @within_memory()
     def load_on(cls, ranks: Ranks, name: str, settings: TrainSettings, types: Types | None = None) -> Self:
-        types = types or types_for(name, settings, ranks.device)
+        types = types or types_for(settings, ranks.device)
         if not ranks.rank:
             ranks.order("load", name, settings, types)
         device = torch.device("cpu") if settings.parallel == "fsdp" else ranks.device

@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
-import numpy as np
 import torch
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.hf import from_tokenizer
@@ -49,7 +48,12 @@ class Constraints:
         return masks
 
 
-def forbidden(mask: bytes, logits: Tensor) -> Tensor:
-    """A mask of one bit for each allowed token, as True for each logit that is not."""
-    bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=logits.shape[-1], bitorder="little")
-    return torch.from_numpy(bits == 0).to(logits.device)
+def tempered(logits: Tensor, temperature: float, masks: Sequence[bytes | None]) -> Tensor:
+    """Rows of logits as they are sampled from. A row's mask has one bit for each token that is allowed."""
+    logits = logits.float() if temperature == 1 else logits.float() / temperature
+    if not (width := max(len(mask or b"") for mask in masks)):
+        return logits
+    packed = bytearray(b"".join(mask or b"\xff" * width for mask in masks))
+    octets = torch.frombuffer(packed, dtype=torch.uint8).to(logits.device).view(len(masks), width, 1)
+    bits = octets & (1 << torch.arange(8, dtype=torch.uint8, device=logits.device))
+    return logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)

@@ -1,12 +1,18 @@
 """Guesses a reply's next tokens from its own context and from earlier replies."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 _ORDERS = (8, 4, 2)
 _LOOK_BACK = 512
 _MAX_REMEMBERED = 200_000
 #: Stands for "whatever followed the same two tokens earlier in this context".
-_COPY = -1
+_COPY = "copy"
+
+
+def recent_text(tokens: Sequence[int], before: str = "") -> str:
+    """The last tokens with a character for each, which Python searches far faster than a list."""
+    return (before + "".join(map(chr, tokens[-_LOOK_BACK:])))[-_LOOK_BACK:]
 
 
 class Drafter:
@@ -18,41 +24,43 @@ class Drafter:
 
     def __init__(self) -> None:
         #: How often each n-gram was seen in a reply, and how often each guess after it was right.
-        self._seen = Counter[tuple[int, ...]]()
-        self._right: defaultdict[tuple[int, ...], Counter[int]] = defaultdict(Counter)
+        self._seen = Counter[str]()
+        self._right: defaultdict[str, dict[str, int]] = defaultdict(dict)
 
     def learn(self, prompt: list[int], completion: list[int]) -> None:
         if len(self._seen) > _MAX_REMEMBERED:
             self._seen.clear()
             self._right.clear()
-        text = prompt[-_LOOK_BACK:]
-        for token in completion:
+        text = recent_text(prompt)
+        for token in map(chr, completion):
             guesses = [token, _COPY] if _copied(text) == token else [token]
             for order in _ORDERS:
-                self._seen[key := tuple(text[-order:])] += 1
-                self._right[key].update(guesses)
-            text.append(token)
+                self._seen[key := text[-order:]] += 1
+                right = self._right[key]
+                for guess in guesses:
+                    right[guess] = right.get(guess, 0) + 1
+            text = text[1 - _LOOK_BACK :] + token
 
-    def draft(self, tokens: list[int], limit: int, least: float) -> list[int]:
+    def draft(self, text: str, limit: int, least: float) -> list[int]:
         """Up to `limit` tokens, for as long as the chance that all are right is at least `least`."""
-        text, guessed, chance = tokens[-_LOOK_BACK:], list[int](), 1.0
+        guessed, chance = list[int](), 1.0
         while len(guessed) < limit:
-            token, sure = self._guess(text + guessed)
-            if token is None or (chance := chance * sure) < least:
+            token, sure = self._guess(text)
+            if not token or (chance := chance * sure) < least:
                 break
-            guessed.append(token)
+            guessed.append(ord(token))
+            text += token
         return guessed
 
-    def _guess(self, text: list[int]) -> tuple[int | None, float]:
+    def _guess(self, text: str) -> tuple[str, float]:
         for order in _ORDERS:
-            if seen := self._seen[key := tuple(text[-order:])]:
-                token, right = self._right[key].most_common(1)[0]
-                return _copied(text) if token == _COPY else token, right / (seen + 0.25)
+            if seen := self._seen.get(key := text[-order:]):
+                right = self._right[key]
+                token = max(right, key=right.__getitem__)
+                return _copied(text) if token == _COPY else token, right[token] / (seen + 0.25)
         return _copied(text), 0.75
 
 
-def _copied(text: list[int]) -> int | None:
-    for at in range(len(text) - 2, max(len(text) - _LOOK_BACK, 0), -1):
-        if text[at] == text[-1] and text[at - 1] == text[-2]:
-            return text[at + 1]
-    return None
+def _copied(text: str) -> str:
+    at = text.rfind(text[-2:], 0, len(text) - 1)
+    return text[at + 2] if at >= 0 else ""

@@ -62,6 +62,9 @@ class Engine:
         while batch := self._next_batch()[:limit]:
             failure = None
             with self._weights:
+                for generation in batch:
+                    if not generation.completion:
+                        generation.policy_version = self.policy_version
                 try:
                     self._decoder = self._decoder or self._make_decoder()
                     with torch.inference_mode():
@@ -69,7 +72,6 @@ class Engine:
                 except Exception as error:  # noqa: BLE001 - the model's code; out of memory, for one
                     self._decoder, failure = None, InfraError(f"Sampling failed: {describe(error)}")
                     failure.__cause__ = error
-                version = self.policy_version
             if failure and len(batch) > 1:
                 limit, failure = len(batch) // 2, None
             elif failure:
@@ -79,7 +81,6 @@ class Engine:
             for generation in batch:
                 with suppress(InvalidStateError):  # the caller has given up
                     if generation.finish_reason:
-                        generation.policy_version = version
                         generation.done.set_result(None)
                     elif failure:
                         generation.done.set_exception(failure)

@@ -1,60 +1,66 @@
-"""The network as the sampler runs it on CPU: LoRA folded in, and the weights packed for oneDNN."""
+"""The network as the sampler runs it. On CPU, LoRA is folded in and the weights are packed for oneDNN."""
 
 import copy
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tracegym.plugins.models.hf.linear import FastLinear, packed_product, suits
+from tracegym.plugins.models.hf.rounding import narrowed
 
 #: Folding makes a second copy of the weights, which is not worth the memory for a larger model.
-_MAX_FOLDED_BYTES = 4 << 30
+MAX_FOLDED_BYTES = 4 << 30
 
 
 class _FoldedLinear(nn.Module):
     def __init__(self, layer: Any, dtype: torch.dtype) -> None:
         super().__init__()
         self.weight, self.bias, self._dtype = layer.weight, layer.bias, dtype
-        weight = layer.weight.detach().to(dtype)
+        weight = narrowed(layer.weight.detach(), dtype)
         for adapter in getattr(layer, "lora_A", ()):
             up, down = layer.lora_B[adapter].weight, layer.lora_A[adapter].weight
-            weight = torch.addmm(weight.float(), up, down, alpha=layer.scaling[adapter])
-            weight = weight if dtype == torch.float32 else _rounded_at_random(weight)
+            weight = narrowed(torch.addmm(weight.float(), up, down, alpha=layer.scaling[adapter]), dtype)
         self._product = packed_product(weight, None if self.bias is None else self.bias.to(dtype))
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self._product(inputs.to(self._dtype))
 
 
-def _rounded_at_random(weight: Tensor) -> Tensor:
-    """To bf16, up or down by chance in proportion. To the nearest, a small update would be rounded away."""
-    bits = weight.view(torch.int32).add_(_dither(weight.numel()).view(weight.shape))
-    return bits.bitwise_and_(-1 << 16).view(torch.float32).bfloat16()
+class _AdaptedLinear(nn.Module):
+    """PEFT's layer takes twice as many operations, and a pass of few tokens waits for each to be launched."""
 
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        [adapter] = layer.lora_A
+        self.weight, self.bias = layer.weight, layer.bias
+        self._down = layer.lora_A[adapter].weight.to(self.weight.dtype).t()
+        self._up = (layer.lora_B[adapter].weight * layer.scaling[adapter]).to(self.weight.dtype).t()
 
-@cache
-def _dither(count: int) -> Tensor:
-    return torch.randint(1 << 16, (count,), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        outputs = nn.functional.linear(rows, self.weight, self.bias).addmm_(rows @ self._down, self._up)
+        return outputs.view(*inputs.shape[:-1], -1)
 
 
 @torch.no_grad()
 def for_sampling(network: Any, dtype: torch.dtype) -> Any:
-    """On CPU, a view of an fp32 network whose layers multiply in `dtype`; elsewhere the network.
+    """A view of the network that does not follow later updates. On CPU, fp32 layers multiply in `dtype`.
 
-    It does not follow later updates of the weights. Logits stay in fp32: in bf16 they are off by up to 0.1.
+    There the logits stay in fp32: in bf16 they are off by up to 0.1.
     """
     parameters = list(network.parameters())
     foldable = all(each.dtype == torch.float32 and suits(each) for each in parameters)
-    if not foldable or sum(each.nbytes for each in parameters) > _MAX_FOLDED_BYTES:
-        return network
-    replaced: dict[int, Any] = {id(each): each for each in (*parameters, *network.buffers())}
+    foldable = foldable and sum(each.nbytes for each in parameters) <= MAX_FOLDED_BYTES
+    replaced: dict[int, Any] = {}
     pending, head = [network], network.get_output_embeddings()
     while pending:
         module = pending.pop()
-        if isinstance(getattr(module, "base_layer", module), FastLinear):
-            replaced[id(module)] = _FoldedLinear(module, torch.float32 if module is head else dtype)
-        else:
+        if not isinstance(getattr(module, "base_layer", module), FastLinear):
             pending.extend(module.children())
-    return copy.deepcopy(network, replaced)
+        elif foldable:
+            replaced[id(module)] = _FoldedLinear(module, torch.float32 if module is head else dtype)
+        elif hasattr(module, "base_layer"):
+            replaced[id(module)] = _AdaptedLinear(module)
+    shared = {id(each): each for each in (*parameters, *network.buffers())}
+    return copy.deepcopy(network, shared | replaced) if replaced else network

@@ -1,13 +1,14 @@
 """One reply while it is being sampled."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from llguidance import LLMatcher
+from torch import Tensor
 
-from tracegym.plugins.models.hf.choices import Choices
+from tracegym.plugins.models.hf.choices import Draw, Rule, choose
 
 
 @dataclass(eq=False)
@@ -18,9 +19,7 @@ class Generation:
     max_tokens: int
     #: Whether the completion so far is a whole reply.
     is_complete: Callable[[list[int]], bool]
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float | None = None
+    rule: Rule = field(default_factory=Rule)
     stream: random.Random = field(default_factory=random.Random)
     #: Holds the reply to a grammar.
     matcher: LLMatcher | None = None
@@ -28,6 +27,7 @@ class Generation:
     #: At the sampling temperature (1 when greedy) and within the grammar, before top-k and top-p.
     logprobs: list[float] = field(default_factory=list)
     finish_reason: str | None = None
+    #: Of the weights that gave its first token.
     policy_version: int = 0
     #: Left pending until the end, so that the caller can cancel it at any time.
     done: Future[None] = field(default_factory=Future)
@@ -40,20 +40,26 @@ class Generation:
     def active(self) -> bool:
         return self.finish_reason is None and not self.done.done()
 
-    def sample(self, choices: Choices) -> int:
-        """Add one token."""
+    def _draw(self, row: int) -> Draw | None:
         mask = self.matcher.compute_bitmask() if self.matcher else None
         if self.matcher and self.matcher.is_error():
             self.finish_reason = "error"
-            return -1
-        distribution = choices.under(self.temperature, self.top_k, self.top_p, mask)
-        token = distribution.draw(self.stream) if self.temperature else distribution.likeliest
+            return None
+        return Draw(row, self.rule, mask, self.stream.random())
+
+    def _add(self, token: int, logprob: float) -> None:
         self.completion.append(token)
-        self.logprobs.append(float(distribution.logprobs[token]))
+        self.logprobs.append(logprob)
         if self.is_complete(self.completion):
             self.finish_reason = "stop"
         elif len(self.completion) >= self.max_tokens:
             self.finish_reason = "length"
         elif self.matcher:
             self.matcher.consume_token(token)
-        return token
+
+
+def sample(logits: Tensor, rows: Sequence[tuple[Generation, int]]) -> None:
+    """Add a token to each reply, from its row of the logits."""
+    draws = {generation: draw for generation, row in rows if (draw := generation._draw(row))}
+    for generation, chosen in zip(draws, choose(logits, list(draws.values())), strict=True):
+        generation._add(*chosen)

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tracegym.plugins.models.hf.rounding import narrowed
+
 
 @cache
 def _available() -> bool:
@@ -53,9 +55,11 @@ def product(
     """inputs · weightᵀ + bias on any device, with no gradient. `plus` adds that of another such pair."""
     result: Tensor
     if not (suits(weight) and _wide()) or (weight.dtype == torch.float32 and _on_intel()):
-        result = nn.functional.linear(inputs, weight, bias)
-        if plus is not None:
-            result.view(-1, len(weight)).addmm_(plus[0], plus[1].t())
+        if plus is None:
+            return nn.functional.linear(inputs, weight, bias)
+        # The large product adds to the small one as it writes its result, which saves a pass over that.
+        result = nn.functional.linear(*plus, bias).addmm_(inputs.reshape(-1, inputs.shape[-1]), weight.t())
+        result = result.view(*inputs.shape[:-1], -1)
     elif plus is None:
         result = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     else:  # the sum is rounded only once
@@ -99,17 +103,19 @@ class FastLinear(nn.Linear):
     def frozen(self) -> tuple[Tensor, Tensor | None] | None:
         """The weight and bias in the type to compute in; None if the usual way must be taken."""
         weight, bias = self.weight, self.bias
-        if weight.requires_grad or (bias is not None and bias.requires_grad) or not suits(weight):
+        if weight.requires_grad or (bias is not None and bias.requires_grad):
             return None
-        if (dtype := autocast_dtype(weight)) == weight.dtype:
+        if (dtype := autocast_dtype(weight)) == weight.dtype and (weight.is_cuda or suits(weight)):
             return weight, bias
+        if not suits(weight):
+            return None
         state = (dtype, weight.data_ptr(), weight._version)
         if self._cast is None or self._cast[0] != state:
-            self._cast = state, weight.to(dtype)
+            self._cast = state, narrowed(weight, dtype)
         return self._cast[1], None if bias is None else bias.to(dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        if (frozen := self.frozen()) is None:
+        if not input.is_cpu or (frozen := self.frozen()) is None:
             return super().forward(input)
         result: Tensor = _FrozenProduct.apply(input.to(frozen[0].dtype), *frozen)  # type: ignore[no-untyped-call]
         return result
@@ -117,5 +123,5 @@ class FastLinear(nn.Linear):
 
 def use_fast_linears(network: nn.Module) -> None:
     for module in network.modules():
-        if type(module) is nn.Linear and suits(module.weight):
+        if type(module) is nn.Linear:
             module.__class__ = FastLinear

@@ -10,7 +10,10 @@ import torch
 
 from tracegym.core.errors import InputError
 from tracegym.core.step import Request, Step
-from tracegym.plugins.models.hf.attention import use_tree_attention
+from tracegym.plugins.models.hf.branching import best_kernel, use_trees
+from tracegym.plugins.models.hf.cache import PrefixCache
+from tracegym.plugins.models.hf.choices import Rule
+from tracegym.plugins.models.hf.delta import delta_layers
 from tracegym.plugins.models.hf.drafts import Drafter
 from tracegym.plugins.models.hf.engine import Decoder, Engine
 from tracegym.plugins.models.hf.folding import for_sampling
@@ -21,15 +24,17 @@ from tracegym.plugins.models.hf.norms import use_fast_norms
 from tracegym.plugins.models.hf.padded_decoder import PaddedDecoder
 from tracegym.plugins.models.hf.tokens import TokenModel, settle, unheld
 from tracegym.plugins.models.hf.tree_decoder import TreeDecoder
-from tracegym.plugins.models.hf.weights import best_device, load_weights, sampling_dtype
+from tracegym.plugins.models.hf.weights import best_device, compute_dtype, load_weights
 
-_CPU_CACHE_BYTES = 640 << 20
+CPU_CACHE_BYTES = 640 << 20
+#: How many recurrent states the cache holds. A reply takes two.
+MIN_STATES, MAX_STATES = 4, 256
 
 
 def load(name: str) -> "HFModel":
     """The `hf:` plugin."""
     device = best_device()
-    return HFModel(*load_weights(name, device, sampling_dtype(name, device)), name=f"hf:{name}")
+    return HFModel(*load_weights(name, device, compute_dtype(device)), name=f"hf:{name}")
 
 
 class HFModel(TokenModel):
@@ -54,7 +59,10 @@ class HFModel(TokenModel):
         super().__init__(name, tokenizer, network.config)
         self.network = network.eval()
         #: Why this architecture needs one sequence a row, or None when it can run a tree.
-        self.cannot_branch = use_tree_attention(network)
+        self.cannot_branch = use_trees(network)
+        if self.cannot_branch and torch.cuda.is_available():
+            # Nearly every pass has a new shape, and cuDNN would build and keep a graph for each.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         use_fast_linears(network)
         use_fast_norms(network)
         self._cache_tokens = cache_tokens
@@ -86,9 +94,7 @@ class HFModel(TokenModel):
             prompt,
             room,
             lambda ids: ids[-1] in self.chat.stop_ids or self._before_stop(ids, sampling.stop) is not None,
-            sampling.temperature or 0.0,
-            sampling.top_k,
-            sampling.top_p,
+            Rule(sampling.temperature or 0.0, sampling.top_k, sampling.top_p),
             random.Random(sampling.seed),
             matcher=self.constraints.matcher(grammar) if grammar else None,
         )
@@ -110,17 +116,31 @@ class HFModel(TokenModel):
     def _decoder(self) -> Decoder:
         network = for_sampling(self.network, self._cpu_dtype)
         free, on_gpu = free_bytes(self.network.device), self.network.device.type == "cuda"
-        capacity = self._cache_tokens or self._tokens_in(free // 2 if on_gpu else _CPU_CACHE_BYTES)
+        room = free // 2 if on_gpu else CPU_CACHE_BYTES
         if self.cannot_branch:
-            return PaddedDecoder(network, capacity)
-        return TreeDecoder(network, capacity, self._drafter, self._cache_tokens or self._tokens_in(free // 4))
+            return PaddedDecoder(network, self._tokens_in(room))
+        slots = 0
+        if state := sum(map(_state_bytes, delta_layers(self.network))):
+            room //= 2
+            slots = min(max(max(room, free // 8) // state, MIN_STATES), MAX_STATES)
+        cache, kernel = (
+            PrefixCache(self._tokens_in(room), slots),
+            best_kernel(network, network.dtype, cudnn=False),
+        )
+        return TreeDecoder(network, cache, self._drafter, self._tokens_in(free // 4), kernel)
 
     def _tokens_in(self, budget: int) -> int:
         config = self.network.config.get_text_config()
-        varied = getattr(config, "is_heterogeneous", False)
-        layers = [config.per_layer_config[at] if varied else config for at in range(config.num_hidden_layers)]
-        each = 2 * sum(map(_key_width, layers)) * self.network.dtype.itemsize
-        return int(min(max(budget // each, 4096), 1 << 19))
+        varied, count = getattr(config, "is_heterogeneous", False), config.num_hidden_layers
+        kinds = getattr(config, "layer_types", None) or [None] * count
+        attending = [at for at in range(count) if kinds[at] != "linear_attention"]
+        widths = [_key_width(config.per_layer_config[at] if varied else config) for at in attending]
+        each = max(2 * sum(widths) * self.network.dtype.itemsize, 1)
+        return self._cache_tokens or int(min(max(budget // each, 4096), 1 << 19))
+
+
+def _state_bytes(layer: Any) -> int:
+    return int(4 * (layer.value_dim * layer.head_k_dim + layer.conv_dim * layer.conv1d.kernel_size[0]))
 
 
 def _key_width(layer: Any) -> int:

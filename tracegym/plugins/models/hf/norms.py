@@ -1,4 +1,4 @@
-"""RMS normalisation on CPU in few passes over memory. transformers' takes about twenty, there and back."""
+"""RMS normalisation in few passes over memory. transformers' takes about twenty, there and back."""
 
 from functools import cache
 from typing import Any
@@ -32,30 +32,42 @@ class _FrozenNorm(torch.autograd.Function):
         return weighted.addcmul_(x, along, value=-1).mul_(scale), None, None, None
 
 
+def _on_cuda(x: Tensor, weight: Tensor, epsilon: float, plus_one: bool) -> Tensor:
+    with torch.autocast("cuda", enabled=False):
+        normed = nn.functional.rms_norm(x, weight.shape, None if plus_one else weight, epsilon)
+        # In bf16, 1 + w would round much of w away.
+        return torch.addcmul(normed, normed, weight) if plus_one else normed
+
+
 @cache
-def _faster(kind: Any) -> type:
+def _faster(kind: Any, epsilon: float, plus_one: bool) -> type:
     def forward(self: Any, x: Tensor) -> Any:
         weight = self.weight
-        if not x.is_cpu or not x.dtype == weight.dtype == torch.float32:
+        if x.is_cuda and x.dtype == weight.dtype:
+            return _on_cuda(x, weight, epsilon, plus_one)
+        trained = weight.requires_grad and torch.is_grad_enabled()
+        if trained or not x.is_cpu or not x.dtype == weight.dtype == torch.float32:
             return kind.forward(self, x)
+        weight = weight + 1 if plus_one else weight
         if not torch.is_grad_enabled():
-            return _normalise(x, weight, self.variance_epsilon)[0].to(autocast_dtype(x))
-        if weight.requires_grad:
-            return kind.forward(self, x)
-        return _FrozenNorm.apply(x, weight, self.variance_epsilon, autocast_dtype(x))  # type: ignore[no-untyped-call]
+            return _normalise(x, weight, epsilon)[0].to(autocast_dtype(x))
+        return _FrozenNorm.apply(x, weight, epsilon, autocast_dtype(x))  # type: ignore[no-untyped-call]
 
     return type(kind.__name__, (kind,), {"forward": forward})
 
 
 @torch.no_grad()
 def use_fast_norms(network: nn.Module) -> None:
-    """Only where a layer is seen to compute this very formula: Gemma's, for one, adds 1 to its weight."""
+    """Only where a layer is seen to compute this very formula, with its weight or 1 + its weight."""
     for module in network.modules():
-        weight, epsilon = getattr(module, "weight", None), getattr(module, "variance_epsilon", None)
+        weight = getattr(module, "weight", None)
+        epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
         if type(module).__name__.endswith("RMSNorm") and isinstance(weight, Tensor) and epsilon:
-            if not weight.is_cpu or weight.dtype != torch.float32 or weight.ndim != 1:
+            if weight.ndim != 1:
                 continue
-            x = torch.linspace(-1, 2, len(weight))[None]
-            if torch.allclose(module(x), _normalise(x, weight, epsilon)[0], rtol=1e-5, atol=1e-7):
-                kind: Any = type(module)
-                module.__class__ = _faster(kind)
+            x = torch.linspace(-1, 2, len(weight), device=weight.device)[None]
+            found, kind = module(x).float(), type(module)
+            for plus_one in (False, True):
+                expected = _normalise(x, weight.float() + plus_one, epsilon)[0]
+                if torch.allclose(found, expected, rtol=1e-5, atol=1e-7):
+                    module.__class__ = _faster(kind, epsilon, plus_one)  # type: ignore[arg-type]

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from tracegym.plugins.models.hf.choices import Choices
-from tracegym.plugins.models.hf.generation import Generation
+from tracegym.plugins.models.hf.generation import Generation, sample
 
-_MAX_ROWS = 16
+MAX_ROWS = 16
 
 
 class PaddedDecoder:
@@ -27,8 +26,8 @@ class PaddedDecoder:
             ids = torch.tensor([row.tokens[-1:] for row in self._rows], device=device)
             self._mask = torch.cat([self._mask, torch.ones_like(ids)], 1)
         else:
-            width = max(len(row.tokens) for row in waiting[:_MAX_ROWS])
-            self._rows, self._state = waiting[: max(1, min(_MAX_ROWS, self._capacity // width))], {}
+            width = max(len(row.tokens) for row in waiting[:MAX_ROWS])
+            self._rows, self._state = waiting[: max(1, min(MAX_ROWS, self._capacity // width))], {}
             ids = torch.tensor(
                 [[0] * (width - len(row.tokens)) + row.tokens for row in self._rows], device=device
             )
@@ -51,7 +50,5 @@ class PaddedDecoder:
         }
         if not self._state:
             raise RuntimeError(f"{type(self._network).__name__} returns no cache to continue from")
-        for row, logits in zip(self._rows, output.logits[:, -1], strict=True):
-            if row.active:
-                row.sample(Choices(logits))
+        sample(output.logits[:, -1], [(row, at) for at, row in enumerate(self._rows) if row.active])
         return ids.numel()

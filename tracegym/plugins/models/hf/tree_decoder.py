@@ -1,115 +1,189 @@
 """Advances many replies in one forward pass over their prefix tree."""
 
-from functools import partial
+from dataclasses import dataclass, field
 from itertools import count, groupby
 from typing import Any
 
+import numpy as np
 import torch
 
-from tracegym.core.trie import Trie
-from tracegym.plugins.models.hf.attention import TreeLayout
-from tracegym.plugins.models.hf.cache import PrefixCache
-from tracegym.plugins.models.hf.choices import Choices
-from tracegym.plugins.models.hf.drafts import Drafter
-from tracegym.plugins.models.hf.generation import Generation
+from tracegym.core.trie import ROOT, Trie
+from tracegym.plugins.models.hf.attention import Kernel, TreeLayout
+from tracegym.plugins.models.hf.cache import PrefixCache, Writer
+from tracegym.plugins.models.hf.drafts import Drafter, recent_text
+from tracegym.plugins.models.hf.generation import Generation, sample
+from tracegym.plugins.models.hf.paths import Run
 
 #: Bounds on one pass, which keep its activations and logits small.
-_MAX_TOKENS = 1024
-_MAX_LOGITS = 384
+MAX_TOKENS = {"cpu": 1024, "gpu": 4096}
+MAX_LOGITS = 384
 _MAX_DRAFT = 24
+
+
+class _Reply:
+    """A generation's place in the cache. A step looks only at its new tokens, however long the context."""
+
+    def __init__(self, generation: Generation) -> None:
+        self.generation, self.tokens = generation, generation.tokens
+        self.text = recent_text(self.tokens)
+        self.path = np.empty(len(generation.prompt) + generation.max_tokens, np.int32)
+        #: How many tokens have their nodes in `path`.
+        self.placed = 0
+        #: Replies that are sorted by this lie beside those with which they share most.
+        self.order = np.array(generation.prompt, np.int32).tobytes(), generation.completion
+        #: The lengths at which later requests may branch off, so that a recurrent state is worth keeping.
+        self.forks: list[int] = []
+
+    def node_before(self, depth: int) -> int:
+        return int(self.path[depth - 1]) if depth else ROOT
+
+    def place(self, nodes: list[int]) -> None:
+        self.path[self.placed : self.placed + len(nodes)] = nodes
+        self.placed += len(nodes)
+
+    def catch_up(self, trie: Trie) -> None:
+        """Follow what is cached, short of the last token: logits are not kept, so that is computed again."""
+        new = self.generation.completion[len(self.tokens) - len(self.generation.prompt) :]
+        self.tokens += new
+        self.text = recent_text(new, self.text)
+        self.placed = min(self.placed, len(self.tokens) - 1)
+        self.place(trie.match(self.tokens[self.placed : -1], self.node_before(self.placed)))
+        self.forks = self.forks or [self.placed, len(self.generation.prompt) - 1]
+
+
+@dataclass
+class _Pass:
+    #: The nodes to compute, and the runs that they make.
+    nodes: set[int] = field(default_factory=set)
+    runs: list[tuple[_Reply, Run]] = field(default_factory=list)
+    #: For each reply that reaches its end: the nodes of its last token and of the guesses after that.
+    ends: dict[_Reply, list[int]] = field(default_factory=dict)
+    wanted: set[int] = field(default_factory=set)
+    #: The nodes whose recurrent states are read, left behind, and of no more use.
+    read: set[int] = field(default_factory=set)
+    forks: list[int] = field(default_factory=list)
+    tips: list[int] = field(default_factory=list)
+    spent: set[int] = field(default_factory=set)
 
 
 class TreeDecoder:
     """Tokens that replies have in common are computed once, and kept for later turns."""
 
-    def __init__(self, network: Any, capacity: int, drafter: Drafter | None, most: int = 0) -> None:
-        """The cache holds `capacity` tokens, and grows up to `most` for conversations that outgrow it."""
-        self._network, self._drafter, self._most = network, drafter, most
-        self._cache, self._capacity = PrefixCache(capacity), capacity
+    def __init__(
+        self,
+        network: Any,
+        cache: PrefixCache,
+        drafter: Drafter | None,
+        most: int = 0,
+        kernel: Kernel = "blocks",
+    ) -> None:
+        """The cache grows up to `most` tokens for conversations that outgrow it."""
+        self._network, self._device, self._most, self._kernel = network, network.device, most, kernel
+        # A recurrent state cannot go back to before a wrong guess.
+        self._drafter = None if cache.slots else drafter
+        self._cache, self._capacity = cache, cache.capacity
+        self._max_tokens = MAX_TOKENS["gpu" if self._device.type == "cuda" else "cpu"]
+        self._replies: dict[Generation, _Reply] = {}
         #: Whether the cache has overflowed at its present size.
         self._evicted = False
 
     def advance(self, waiting: list[Generation]) -> int:
         """One forward pass, for as many of the oldest replies as there is room for."""
-        plans = self._plan(waiting)
-        trie = self._cache.trie
-        runs, rows, paths = list[tuple[list[int], int]](), dict[int, int](), {}
-        # Sorted, so that neighbours in the row share most of their ancestors.
-        for generation, (tokens, known) in sorted(plans.items(), key=lambda plan: plan[1][0]):
-            # The last known token is computed even if it is cached, as logits are not kept.
-            start = min(len(trie.match(tokens)), known - 1)
-            path = paths[generation] = trie.insert(tokens)
-            for in_row, stretch in groupby(path[start:], key=set(rows).__contains__):
-                nodes = list(stretch)
-                start += len(nodes)
-                if not in_row:
-                    runs.append((path[:start], len(nodes)))
-                    rows.update(zip(nodes, count(len(rows))))
-        wanted = {node for generation, (_, known) in plans.items() for node in paths[generation][known - 1 :]}
-        place = {node: index for index, node in enumerate(wanted)}
-        tensor = partial(torch.tensor, dtype=torch.long, device=self._network.device)
-        logits = self._network(
-            input_ids=tensor([[trie.tokens[node] for node in rows]]),
-            position_ids=tensor([[trie.depths[node] for node in rows]]),
-            logits_to_keep=tensor([rows[node] for node in place]),
-            use_cache=False,
-            tree=TreeLayout(
-                runs,
-                self._network.device,
-                partial(self._cache.write, tensor(list(rows))),
-            ),
-        ).logits[0]
-        choices = dict(zip(place, map(Choices, logits), strict=True))
-        for generation, (tokens, known) in plans.items():
-            if known == len(generation.tokens):
-                for at in range(known, len(tokens) + 1):
-                    token = generation.sample(choices[paths[generation][at - 1]])
-                    if not generation.active or tokens[at : at + 1] != [token]:
-                        break
-            if generation.finish_reason:
-                self._cache.recent.append(generation.tokens)
-                if self._drafter:
-                    self._drafter.learn(generation.prompt, generation.completion)
-        return len(rows)
+        replies, plan = self._admitted(waiting), _Pass()
+        # A few replies leave the processor waiting for memory, so a wrong guess is nearly free.
+        least = 0.6 if len(replies) > 8 else 0.25
+        for reply in replies:
+            if len(plan.nodes) < self._max_tokens and len(plan.wanted) < MAX_LOGITS:
+                self._plan(reply, plan, least)
+        logits, rows = self._forward(plan), dict(zip(plan.wanted, count()))
+        following, tokens = (
+            [(reply.generation, nodes) for reply, nodes in plan.ends.items()],
+            self._cache.trie.tokens,
+        )
+        while following:
+            sample(logits, [(generation, rows[nodes[0]]) for generation, nodes in following])
+            following = [
+                (generation, nodes[1:])
+                for generation, nodes in following
+                if nodes[1:] and generation.active and generation.completion[-1] == tokens[nodes[1]]
+            ]
+        for generation in (reply.generation for reply in plan.ends if reply.generation.finish_reason):
+            self._cache.recent.append(generation.tokens)
+            if self._drafter:
+                self._drafter.learn(generation.prompt, generation.completion)
+        return len(plan.nodes)
 
-    def _plan(self, waiting: list[Generation]) -> dict[Generation, tuple[list[int], int]]:
-        """For each reply that gets a turn: the tokens to run, and how many of them are not guesses."""
-        cache = self._cache
-        if self._evicted and self._capacity < self._most and any(cache.lost(each.prompt) for each in waiting):
+    def _plan(self, reply: _Reply, plan: _Pass, least: float) -> None:
+        cache, generation = self._cache, reply.generation
+        reply.catch_up(cache.trie)
+        if cache.slots:
+            self._resume(reply, plan)
+        # A long prompt goes in over several passes.
+        start, known = reply.placed, len(reply.tokens)
+        tokens = reply.tokens[start : start + self._max_tokens - len(plan.nodes)]
+        real = start + len(tokens)
+        if real == known and self._drafter:
+            left = generation.max_tokens - len(generation.completion) - 1
+            tokens += self._drafter.draft(reply.text, min(_MAX_DRAFT, left), least)
+        reply.place(nodes := cache.trie.insert(tokens, reply.node_before(start)))
+        reply.placed, end = real, start
+        for planned, alike in groupby(nodes, plan.nodes.__contains__):
+            end += len(stretch := list(alike))
+            if not planned:
+                plan.runs.append((reply, Run(reply.path[:end], len(stretch))))
+                plan.nodes.update(stretch)
+        if real == known:
+            plan.ends[reply] = nodes[known - 1 - start :]
+            plan.wanted.update(plan.ends[reply])
+        if cache.slots:
+            plan.forks += [reply.node_before(length) for length in reply.forks if start < length <= real]
+            plan.tips.append(nodes[-1])
+
+    def _resume(self, reply: _Reply, plan: _Pass) -> None:
+        """Go back to the last node whose recurrent state is at hand."""
+        states = self._cache.states
+        while (node := reply.node_before(reply.placed)) != ROOT and node not in plan.nodes:
+            if node in states:
+                plan.read.add(node)
+                states.move_to_end(node)
+                if reply.placed > max(reply.forks):
+                    plan.spent.add(node)
+                return
+            reply.placed -= 1
+
+    def _forward(self, plan: _Pass) -> Any:
+        runs = [run for _, run in sorted(plan.runs, key=lambda pair: pair[0].order)]
+        trie, nodes = self._cache.trie, [node for run in runs for node in run.path[run.start :].tolist()]
+        rows = dict(zip(nodes, count()))
+        numbers = [*nodes, *(each[node] for each in (trie.tokens, trie.depths) for node in nodes)]
+        numbers += [rows[node] for node in plan.wanted]
+        places, ids, depths, wanted = torch.tensor(numbers, device=self._device).tensor_split(
+            [len(nodes), 2 * len(nodes), 3 * len(nodes)]
+        )
+        writer = Writer.of(
+            self._cache, places, plan.read, [*dict.fromkeys(plan.forks + plan.tips)], plan.spent
+        )
+        layout = TreeLayout(runs, self._device, self._kernel, writer)
+        given = {"input_ids": ids[None], "position_ids": depths[None], "logits_to_keep": wanted}
+        return self._network(**given, use_cache=False, tree=layout).logits[0]
+
+    def _admitted(self, waiting: list[Generation]) -> list[_Reply]:
+        cache, known = self._cache, self._replies
+        # Each needs a slot for its own recurrent state, and would lose it to the others' forks.
+        waiting = waiting[: max(cache.slots // 2, 1)] if cache.slots else waiting
+        new = (each.prompt for each in waiting if each not in known)
+        if self._evicted and self._capacity < self._most and any(map(cache.lost, new)):
             # Otherwise each turn of a long conversation would compute its whole history again.
             self._capacity, self._evicted = min(self._most, 2 * self._capacity), False
         # A prompt that fills the cache by itself still needs room for the replies that share it.
         longest = max(len(generation.prompt) for generation in waiting)
-        cache.capacity = max(self._capacity, min(2 * longest, longest * 4 // 3 + 2 * _MAX_TOKENS))
-        if len(cache.trie) + _MAX_TOKENS > cache.capacity:
-            waiting = self._fitting(waiting)
-            cache.evict(generation.tokens for generation in waiting)
+        cache.capacity = max(self._capacity, min(2 * longest, longest * 4 // 3 + 2 * self._max_tokens))
+        if len(cache.trie) + min(self._max_tokens, cache.capacity // 4) > cache.capacity:
+            waiting, known = self._fitting(waiting), {}
+            cache.evict([generation.tokens for generation in waiting])
             self._evicted = True
-        plans, fresh, logits = dict[Generation, tuple[list[int], int]](), Trie(), 0
-        # A few replies leave the processor waiting for memory, so a wrong guess is nearly free.
-        least = 0.6 if len(waiting) > 8 else 0.25
-        for generation in waiting:
-            room = _MAX_TOKENS - len(fresh)
-            if room <= 0 or logits >= _MAX_LOGITS:
-                break
-            tokens = generation.tokens
-            cached = cache.trie.match(tokens)[: len(tokens) - 1]
-            anchor = cached[-1] if cached else -1
-            room += max(len(fresh.match([anchor, *tokens[len(cached) :]])) - 1, 0)
-            # A long prompt goes in over several passes.
-            if len(tokens) - len(cached) > room:
-                tokens = tokens[: len(cached) + room]
-                known = len(tokens)
-            else:
-                known = len(tokens)
-                if self._drafter:
-                    left = generation.max_tokens - len(generation.completion) - 1
-                    tokens += self._drafter.draft(tokens, min(_MAX_DRAFT, left), least)
-            before = len(fresh)
-            fresh.insert([anchor, *tokens[len(cached) :]])
-            logits += min(len(fresh) - before, len(tokens) - known + 1)
-            plans[generation] = tokens, known
-        return plans
+        self._replies = {each: known.get(each) or _Reply(each) for each in waiting}
+        return list(self._replies.values())
 
     def _fitting(self, waiting: list[Generation]) -> list[Generation]:
         """The oldest replies that leave a quarter of the cache free, and always the first."""

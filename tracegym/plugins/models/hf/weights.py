@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from tracegym.core.checkpoint import FILE, locate_model
-from tracegym.core.errors import InputError, warn
-from tracegym.plugins.models.hf.memory import free_bytes
+from tracegym.core.errors import InputError
+from tracegym.plugins.models.hf.rounding import narrowed
 
 
 def best_device() -> torch.device:
@@ -37,15 +37,9 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if fast else torch.float32
 
 
-def sampling_dtype(name: str, device: torch.device) -> torch.dtype:
-    """Our checkpoints stay in fp32 where they fit, since bf16 would round away part of what was learnt."""
-    folder, usual = Path(name).expanduser(), compute_dtype(device)
-    if usual == torch.float32 or not (folder / FILE).is_file():
-        return usual
-    if sum(path.stat().st_size for path in folder.glob("*.safetensors")) < free_bytes(device) // 2:
-        return torch.float32
-    warn(f"{name} is too large for this GPU in fp32. In bf16, part of a small update is rounded away.")
-    return usual
+def needs_rounding(name: str, dtype: torch.dtype) -> bool:
+    """Whether it is a checkpoint of ours, which is in fp32, and is to be held in bf16."""
+    return dtype == torch.bfloat16 and (Path(name).expanduser() / FILE).is_file()
 
 
 @contextmanager
@@ -59,14 +53,20 @@ def without_bars() -> Iterator[None]:
 
 
 def load_weights(name: str, device: torch.device, dtype: torch.dtype, **options: Any) -> tuple[Any, Any]:
-    """The network and tokenizer of a Hugging Face id or folder. Code that comes with a model is never run."""
+    """The network and tokenizer of a Hugging Face id or folder. No code is fetched, or run from the model."""
     source = locate_model(name)
+    rounding = needs_rounding(name, dtype) and "quantization_config" not in options
     try:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         with without_bars():
             network = AutoModelForCausalLM.from_pretrained(
-                source, config=config, dtype=dtype, trust_remote_code=False, **options
+                source,
+                config=config,
+                dtype=torch.float32 if rounding else dtype,
+                trust_remote_code=False,
+                use_kernels=False,  # on a GPU, transformers would fetch them from the hub
+                **options,
             )
     except Exception as error:  # the hub client, tokenizers and safetensors each have errors of their own
         cause = str(error).strip().partition("\n")[0]
@@ -74,4 +74,6 @@ def load_weights(name: str, device: torch.device, dtype: torch.dtype, **options:
             f"Cannot load the model {name}. Check its spelling: give the id of a language model on "
             f"huggingface.co, a checkpoint folder, or a backend such as litellm:NAME. The cause: {cause}"
         ) from error
+    for weight in network.parameters() if rounding else ():
+        weight.data = narrowed(weight.to(device), dtype)
     return network.to(device).eval(), tokenizer

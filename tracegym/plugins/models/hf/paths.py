@@ -1,0 +1,39 @@
+"""A row of tokens as runs along the paths of a prefix tree, which is how every layer is told its shape."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+#: Nodes of a trie, from its root down.
+Path = NDArray[np.int32]
+
+
+class Run(NamedTuple):
+    """The row's next `length` tokens are the last `length` nodes of `path`."""
+
+    path: Path
+    length: int
+
+    @property
+    def start(self) -> int:
+        """The depth of its first token."""
+        return len(self.path) - self.length
+
+
+def joined(runs: Iterable[tuple[Sequence[int] | Path, int]]) -> list[Run]:
+    """Without the empty ones, and with each that merely continues the one before made part of it."""
+    found: list[tuple[Sequence[int] | Path, int]] = []
+    for path, length in runs:
+        if found and length < len(path) and path[-length - 1] == found[-1][0][-1]:
+            length += found.pop()[1]
+        if length:
+            found.append((path, length))
+    return [Run(np.asarray(path, np.int32), length) for path, length in found]
+
+
+def shared_depth(first: Path, second: Path) -> int:
+    """How many nodes two paths have in common. Once apart, they never meet again."""
+    return bisect_left(range(min(len(first), len(second))), True, key=lambda at: first[at] != second[at])

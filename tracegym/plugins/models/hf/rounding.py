@@ -1,0 +1,27 @@
+"""Rounds weights to bf16 without losing what training has added to them."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+
+def narrowed(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """From fp32 to bf16, up or down by chance in proportion, and the same way each time on any device.
+
+    An update is often below a weight's last bit, and rounding to the nearest would lose it.
+    """
+    if (weight.dtype, dtype) != (torch.float32, torch.bfloat16):
+        return weight.to(dtype)
+    dither, result = _dither(weight.device), weight.new_empty(weight.shape, dtype=dtype)
+    sources = weight.detach().contiguous().view(torch.int32).flatten().split(len(dither))
+    for source, target in zip(sources, result.view(-1).split(len(dither)), strict=True):
+        target.copy_((source + dither[: len(source)]).bitwise_and_(-1 << 16).view(torch.float32))
+    return result
+
+
+@cache
+def _dither(device: torch.device) -> Tensor:
+    """Its length is prime, so that it never lines up with the rows of a matrix."""
+    noise = torch.Generator().manual_seed(0)
+    return torch.randint(1 << 16, (4_194_301,), dtype=torch.int32, generator=noise, device="cpu").to(device)

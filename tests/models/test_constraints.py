@@ -14,7 +14,7 @@ from tests import tiny
 from tests.chat.families import EVERY, SHELL, TASK, calling, new_tokenizer, tool
 from tracegym import InputError, Message, Request, Sampling, Trajectory
 from tracegym.core.training import GRPOSettings
-from tracegym.plugins.models.hf.constraints import forbidden
+from tracegym.plugins.models.hf.constraints import tempered
 from tracegym.plugins.models.hf.model import HFModel
 from tracegym.trainers.groups import backward, group_examples
 from tracegym.trainers.policy import Policy
@@ -60,7 +60,9 @@ def allows(model, reply, **fields):
     prompt, completion = model.chat.example(TASK, request.tools, reply)
     grammar, logits = model.chat.grammar(request, prompt), torch.zeros(len(model.tokenizer))
     masks = model.constraints.masks(grammar, completion)
-    return not any(forbidden(mask, logits)[token] for mask, token in zip(masks, completion, strict=True))
+    return bool(
+        tempered(logits.expand(len(masks), -1), 1, masks)[range(len(masks)), completion].isfinite().all()
+    )
 
 
 @pytest.mark.parametrize("family", ["smollm2", "qwen2_5", "qwen3_5_nothink", "llama3_1", "phi3", "none"])

@@ -14,7 +14,7 @@ from llguidance.hf import from_tokenizer
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tracegym.plugins.models.hf.constraints import forbidden
+from tracegym.plugins.models.hf.constraints import tempered
 
 TRAINING = "--logprobs-mode processed_logprobs --enable-lora"
 UPDATING = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"}
@@ -133,7 +133,7 @@ class StandIn(Loopback):
             raw, cache = found.logits[0, -1], found.cache
             logits = raw / (body["temperature"] or 1)
             if matcher:
-                logits[forbidden(matcher.compute_bitmask(), logits)] = -torch.inf
+                logits = tempered(logits[None], 1, [matcher.compute_bitmask()])[0]
             if allowed := body.get("allowed_token_ids"):
                 logits[~torch.isin(torch.arange(len(logits)), torch.tensor(allowed))] = -torch.inf
             drawn = torch.multinomial(logits.softmax(-1), 1, generator=stream)

@@ -3,6 +3,7 @@ import random
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from tests.chat.families import SHELL, TASK, user
 from tracegym import InfraError, InputError, LimitError, Request, Sampling
 from tracegym.core.training import SFTSettings
 from tracegym.core.trie import shared_length
-from tracegym.plugins.models.hf import tree_decoder
+from tracegym.plugins.models.hf import cores, tree_decoder
 from tracegym.plugins.models.hf.choices import Draw, Rule, choose
 from tracegym.plugins.models.hf.model import HFModel
 from tracegym.trainers.policy import Policy
@@ -317,3 +318,18 @@ def test_a_draw_at_either_end_never_takes_a_token_that_has_no_chance(device):
     assert [token for token, _ in choose(logits, draws)] == [300, 300, 700, 700, 5, 5, 999, 999]
     with pytest.raises(FloatingPointError, match="not finite"):
         choose(logits * torch.nan, draws)
+
+
+def test_a_pass_takes_only_the_cores_that_other_processes_leave(monkeypatch):
+    now, seconds = [0.0], [0.0]
+    monkeypatch.setattr(cores, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(cores, "_seconds_to_be_had", lambda: seconds[0])
+    usual, shared, taken = torch.get_num_threads(), cores.Cores(adapting=True), []
+    torch.set_num_threads(3)
+    for free, shared.adapting in [(3, True), (1.3, True), (0.2, True), (2, True), (16, True), (1, False)]:
+        now[0], seconds[0] = now[0] + 2, seconds[0] + 2 * free
+        with shared.shared():
+            taken.append(torch.get_num_threads())
+    taken.append(torch.get_num_threads())
+    torch.set_num_threads(usual)
+    assert taken == [3, 1, 1, 2, 3, 3, 3]

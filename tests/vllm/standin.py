@@ -71,7 +71,7 @@ class StandIn(Loopback):
         self.networks = {self.name: AutoModelForCausalLM.from_pretrained(self.flags.model)}
         self.vocabulary = from_tokenizer(AutoTokenizer.from_pretrained(self.flags.model))
         #: The bodies that were answered, the adapters that were ever loaded, and statuses to fail with.
-        self.requests, self.loaded, self.faults = [], [], []
+        self.requests, self.loaded, self.faults, self.naps = [], [], [], []
         self.most_tokens, self._lock = 1 << 20, threading.Lock()
         super().__init__()
 
@@ -81,6 +81,11 @@ class StandIn(Loopback):
         routes = {"/v1/models": self._models, "/v1/completions": self._complete}
         if self.variables.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
             routes |= {"/v1/load_lora_adapter": self._load, "/v1/unload_lora_adapter": self._unload}
+        if self.variables.get("VLLM_SERVER_DEV_MODE") and "--enable-sleep-mode" in self.words:
+            if path in ("/sleep?level=1", "/wake_up"):
+                return self.naps.append(path)
+            if self.naps[-1:] == ["/sleep?level=1"]:
+                raise Refusal(400, "The engine is asleep.")
         if path not in routes:
             raise Refusal(404, "Not Found")
         with self._lock, torch.no_grad():

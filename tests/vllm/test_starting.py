@@ -6,8 +6,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 import tracegym
+from tests import tiny
 from tests.scripted import ScriptedModel, say
 from tests.vllm.games import QUICK, Even
 from tracegym import InfraError, InputError
@@ -106,6 +108,40 @@ def test_the_cause_is_neither_a_warning_nor_the_error_that_wraps_it():
 )
 def test_the_server_has_the_gpus_after_the_trainers(trainer, server, expected):
     assert share_out(list("1357"), trainer, server) == list(expected)
+
+
+@pytest.fixture
+def one_gpu(monkeypatch):
+    """As far as the server's command line can tell."""
+    monkeypatch.setattr("tracegym.app.vllm.launch.devices_for", lambda *_: ["0"])
+
+
+def test_on_the_trainers_gpu_it_sleeps_while_the_trainer_loads_and_updates(program, base, one_gpu, tmp_path):
+    options = {"vllm": "start", "vllm_command": program.command, "concurrency": 12}
+    [stage] = tracegym.train_grpo(base, Even, out=tmp_path, steps=2, **options, **QUICK).recipe
+    [server], updates = program.servers, sum("loss" in each for each in stage.history)
+    assert updates
+    assert server.naps == ["/sleep?level=1", "/wake_up"] * (1 + updates)
+    assert not any(each["infra_errors"] for each in stage.history)
+    assert flag(server, "--max-num-seqs") == "12"
+    with pytest.raises(InputError, match="sleeps during updates"):
+        tracegym.train_grpo(base, Even, out=tmp_path / "other", overlap="on", **options)
+
+
+def test_a_checkpoint_is_served_in_a_rounding_that_keeps_its_update(program, base, one_gpu, tmp_path):
+    network, tokenizer = tiny.network(intermediate_size=4096)
+    weight = network.model.layers[0].mlp.up_proj.weight.data
+    before = weight.bfloat16().float()
+    weight.copy_(before + 1e-5)
+    for part in (network, tokenizer):
+        part.save_pretrained(folder := tmp_path / "sft")
+    tracegym.Checkpoint(base_model=base).write(folder)
+    tracegym.evaluate(Even, folder, tasks=1, max_tokens=2, vllm="start", vllm_command=program.command)
+    [server] = program.servers
+    held = server.networks[server.name].model.layers[0].mlp.up_proj.weight
+    assert (held.dtype, server.naps) == (torch.bfloat16, [])
+    assert (held - before).mean().item() == pytest.approx(1e-5, rel=0.1)
+    assert not Path(server.flags.model).exists()
 
 
 def test_the_settings_do_nothing_for_a_teacher_that_is_not_hf(program, tmp_path):

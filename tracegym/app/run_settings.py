@@ -8,8 +8,8 @@ from tracegym.app.agents import AgentSettings
 from tracegym.core.errors import InputError
 from tracegym.core.noun import Settings
 
-#: These say only where work runs, so a run may be resumed with others.
-WHERE = {"ray", "vllm", "vllm_gpus", "vllm_memory", "vllm_command", "gpus", "parallel"}
+#: These say only where and when work runs, so a run may be resumed with others.
+WHERE = {"ray", "vllm", "vllm_gpus", "vllm_memory", "vllm_command", "gpus", "parallel", "overlap"}
 #: These change how much of a run is done, and how fast, but no episode of it.
 FREE_TO_CHANGE = {"tasks", "attempts", "concurrency", "max_cost", "input_price", "output_price", *WHERE}
 

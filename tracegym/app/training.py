@@ -1,7 +1,7 @@
 """`train_grpo` and `train_dagger`: from a model and a benchmark to a checkpoint folder."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -170,12 +170,14 @@ class _Rounds:
         named = {"benchmark": setup.name} | {name: value for name, value in chosen.items() if value}
         with ExitStack() as sampling:
             # The server comes first, so that a trainer on the same GPU sizes its trees by what is left.
-            name = trainable_name(self._model)
-            server = episodes.vllm and sampling.enter_context(served(name, episodes, settings))
+            name, asleep = trainable_name(self._model), ExitStack()
+            if server := episodes.vllm and sampling.enter_context(served(name, episodes, settings)):
+                from tracegym.trainers.publishing import publishing, sleep_of
+
+                asleep.enter_context((sleep_of(server) or nullcontext)())
             with run.loaded(settings, self._name) as policy:
                 if server:
-                    from tracegym.trainers.publishing import publishing
-
+                    asleep.close()
                     sampling.enter_context(publishing(policy, server, Path(self._out)))
                 runner = setup.runner(capped(server or policy.model, episodes), rewards=rewards or {})
                 with (

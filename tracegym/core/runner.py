@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -52,6 +53,8 @@ class Runner:
     tags: Mapping[str, str] = field(default_factory=dict)
     elsewhere: Elsewhere | None = None
     allowed: Allowed = field(default_factory=Allowed)
+    #: For how long, in all, training has kept the model from answering. No episode is charged for that.
+    held_seconds: Callable[[], float] = float
 
     def run_all(
         self, jobs: Iterable[tuple[Task, int]], on_done: Callable[[Trajectory], None] = lambda _: None
@@ -139,8 +142,11 @@ class Runner:
         acting.add_done_callback(lambda done: done.cancelled() or done.exception())
         try:
             ends: list[asyncio.Future[Any]] = [acting, asyncio.wrap_future(session.stopped)]
-            done, _ = await asyncio.wait(ends, timeout=self.limits.timeout, return_when="FIRST_COMPLETED")
-            if not done:
+            deadline = time.monotonic() - self.held_seconds() + self.limits.timeout
+            while (left := deadline - time.monotonic() + self.held_seconds()) > 0:
+                if (await asyncio.wait(ends, timeout=left, return_when="FIRST_COMPLETED"))[0]:
+                    break
+            else:
                 session.time_out()
         finally:
             over = LimitError(OVER)

@@ -189,13 +189,31 @@ class GRPOSettings(RoundSettings):
     epsilon: float = Field(default=0.2, gt=0, description="How far below 1 the ratio is clipped.")
     epsilon_high: float = Field(default=0.2, gt=0, description="How far above 1 the ratio is clipped.")
     importance_cap: float = Field(
-        default=2.0, ge=1, description="With vLLM: the largest weight that corrects a token for its sampler."
+        default=2.0, ge=1, description="With vLLM or overlap: the largest importance weight of a token."
+    )
+    overlap: Literal["auto", "on", "off"] = Field(
+        default="auto",
+        description="Run the next step's rollouts during an update. auto: if the trainer idles.",
     )
     scale_rewards: bool = Field(default=True, description="Divide advantages by their group's deviation.")
     step_weight: float = Field(default=0.0, ge=0, description="The weight of step-level advantages (GiGPO).")
     teacher: str | None = Field(
         default=None, description="A model, or expert, that begins more rollouts of a task that all fail."
     )
+
+    @field_validator("overlap", mode="before")
+    @classmethod
+    def _on_or_off(cls, given: Any) -> Any:
+        """YAML reads both words as booleans."""
+        return ("on" if given else "off") if isinstance(given, bool) else given
+
+    @model_validator(mode="after")
+    def _overlap_can_work(self) -> Self:
+        if self.overlap == "on" and self.deterministic:
+            raise ValueError(
+                "with overlap, timing decides what a step learns from, so leave out deterministic"
+            )
+        return self
 
     @property
     def peak_rate(self) -> float:

@@ -57,6 +57,7 @@ class _DAgger:
     disguise: Disguise
     name = "dagger"
     title = "DAgger"
+    ahead = 0
 
     def learn(
         self, runner: Runner, optimiser: torch.optim.Optimizer, tasks: list[Task], step: int
@@ -91,7 +92,7 @@ class _DAgger:
         if self.budget.spent:
             metrics["cost"] = self.budget.spent
             summary += f", ${self.budget.spent:.2f}"
-        return Round(metrics, outcomes, summary)
+        return Round(metrics, list(zip(tasks, outcomes, strict=True)), summary)
 
     def can_go_on(self) -> bool:
         return not self.budget.reached
@@ -120,13 +121,10 @@ class _DAgger:
             return {}
         policy, count = self.policy, -(-len(lessons) // self.settings.batch_size)
         losses, norms = [], []
-        with policy.model.updating():
+        with policy.learning():
             for batch in (lessons[at::count] for at in range(count)):
                 losses.append(imitate(policy, trees_to_imitate(policy, batch)))
                 norms.append(policy.step(optimiser))
-            policy.network.eval()
-        if policy.publish:
-            policy.publish()
         return {"loss": fmean(losses), "grad_norm": fmean(norms)}
 
     def _why_none(self, runs: Sequence[Trajectory]) -> str:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -10,13 +11,29 @@ import torch
 from tracegym.core.advantages import Group as Group
 from tracegym.core.advantages import rewarded as rewarded
 from tracegym.core.advantages import step_advantages
+from tracegym.core.step import Step
 from tracegym.core.training import GRPOSettings
+from tracegym.core.trajectory import Trajectory
 from tracegym.trainers import losses
 from tracegym.trainers.policy import Policy, per_token
 from tracegym.trainers.trees import Example, Tree
 
 #: Stands for -inf: a server's grammar may let a token through that ours does not.
 _IMPOSSIBLE = -80.0
+
+
+def without_calls_before(version: int, groups: Sequence[Group]) -> tuple[list[Group], float]:
+    """Calls that earlier weights answered lose their tokens, and so their loss. Also gives their share."""
+
+    def too_old(step: Step) -> bool:
+        return step.tokens is not None and step.policy_version is not None and step.policy_version < version
+
+    def recent(run: Trajectory) -> Trajectory:
+        steps = [step.model_copy(update={"tokens": None}) if too_old(step) else step for step in run.steps]
+        return run.model_copy(update={"steps": steps})
+
+    calls = [too_old(step) for group in groups for run, _ in group for step in run.steps if step.tokens]
+    return [[(recent(run), reward) for run, reward in group] for group in groups], fmean(calls or [0])
 
 
 def group_examples(groups: Sequence[Group], settings: GRPOSettings, budget: int) -> list[Example]:
@@ -52,22 +69,24 @@ def update(
     groups: Sequence[Group],
     settings: GRPOSettings,
     budget: int,
+    *,
+    overlapping: bool = False,
 ) -> dict[str, float]:
+    """With `overlapping`, episodes go on meanwhile, and these may have been sampled from earlier weights."""
     metrics = dict[str, float]()
     if trees := policy.pack(group_examples(groups, settings, budget)):
-        with policy.model.updating():
+        with policy.learning(sampling=overlapping):
             for _ in range(settings.updates_per_step):
-                metrics |= backward(policy, trees, settings)
+                metrics |= backward(policy, trees, settings, behind=overlapping)
                 metrics["grad_norm"] = policy.step(optimiser)
-            policy.network.eval()
-        if policy.publish:
-            policy.publish()
     return metrics
 
 
-def backward(policy: Policy, trees: Sequence[Tree], settings: GRPOSettings) -> dict[str, float]:
+def backward(
+    policy: Policy, trees: Sequence[Tree], settings: GRPOSettings, *, behind: bool = False
+) -> dict[str, float]:
     """Add the gradient of the loss to the policy's parameters, a tree at a time."""
-    work = partial(_backward, settings=settings, other_sampler=policy.publish is not None)
+    work = partial(_backward, settings=settings, other_sampler=behind or policy.publish is not None)
     metrics = defaultdict[str, float](float, loss=0.0)
     targets = sum(len(tree.targets) for tree in trees)
     for tree, found in zip(trees, policy.gradient(trees, work), strict=True):
@@ -96,8 +115,8 @@ def _backward(policy: Policy, tree: Tree, settings: GRPOSettings, other_sampler:
     old = logprobs.new_tensor([each for example in tree.examples for each in example.old_logprobs])
     advantage, correction, sums = per_token(tree, "advantage", logprobs), torch.ones_like(old), {}
     if other_sampler:
-        # Another engine's numbers differ from ours at equal weights. That is no step of the policy's, so
-        # clipping starts from our own, and the difference weighs the token.
+        # Another engine's numbers differ from ours, and so do those of earlier weights. That is no part of
+        # this update, so clipping starts from our own, and the difference weighs the token.
         logprobs, sampled = logprobs.clamp(min=_IMPOSSIBLE), old
         old = logprobs.detach() if tree.before is None else logprobs.new_tensor(tree.before)
         correction = losses.importance_weights(old, sampled, settings.importance_cap)

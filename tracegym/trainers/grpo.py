@@ -11,15 +11,15 @@ from tracegym.core.checkpoint import Stage
 from tracegym.core.errors import TracegymError
 from tracegym.core.protocols import Model
 from tracegym.core.runner import Runner
-from tracegym.core.seeds import derive_seed
 from tracegym.core.specs import open_model
 from tracegym.core.task import Task
 from tracegym.core.training import GRPOSettings
 from tracegym.core.trajectory import Trajectory
 from tracegym.trainers import health
-from tracegym.trainers.groups import Group, rewarded, update
+from tracegym.trainers.groups import Group, rewarded, update, without_calls_before
 from tracegym.trainers.journal import Journal
 from tracegym.trainers.loading import within_memory
+from tracegym.trainers.overlap import Rollouts
 from tracegym.trainers.policy import Policy
 from tracegym.trainers.prefixes import guided_groups
 from tracegym.trainers.rounds import Round, run_rounds, solve_metrics
@@ -39,8 +39,9 @@ def train(
     if settings.beta:
         policy.fix_reference()
     teacher = open_model(settings.teacher, runner.benchmark) if settings.teacher else None
-    method = _GRPO(policy, weights, settings, teacher)
-    stage = run_rounds(method, policy, runner, settings, difficulty, journal or Journal())
+    with Rollouts(policy, runner, settings) as rollouts:
+        method = _GRPO(policy, weights, settings, teacher, rollouts)
+        stage = run_rounds(method, policy, runner, settings, difficulty, journal or Journal())
     return stage.model_copy(update={"data": stage.data | {"rewards": dict(weights)}})
 
 
@@ -50,17 +51,22 @@ class _GRPO:
     weights: Mapping[str, float]
     settings: GRPOSettings
     teacher: Model | None
+    source: Rollouts
+    #: The sampler's version before the last update. What it sampled before that is too old to learn from.
+    oldest: int = 0
     name = "grpo"
     title = "GRPO"
 
+    @property
+    def ahead(self) -> int:
+        return int(self.source.overlapping)
+
     def learn(self, runner: Runner, optimiser: torch.optim.Optimizer, tasks: list[Task], step: int) -> Round:
-        started, each = time.monotonic(), self.settings.rollouts
+        started, overlapping = time.monotonic(), self.source.overlapping
         runner = replace(runner, tags={"stage": "rollout", "step": str(step)})
-        attempts = [task for task in tasks for _ in range(each)]
-        rollouts = runner.run_all(
-            (task, derive_seed(self.settings.seed, step, at)) for at, task in enumerate(attempts)
-        )
-        groups = [rewarded(rollouts[at : at + each], self.weights) for at in range(0, len(rollouts), each)]
+        ended = self.source.take(runner, tasks, step)
+        tasks, rollouts = [task for task, _ in ended], [run for _, runs in ended for run in runs]
+        groups = [rewarded(runs, self.weights) for _, runs in ended]
         if not any(groups):
             first = rollouts[0]
             cause = first.score.absent if first.score else first.error
@@ -74,9 +80,14 @@ class _GRPO:
             groups += guided
         metrics["rollout_seconds"] = time.monotonic() - started
         budget = runner.limits.max_turns * runner.limits.max_tokens
-        metrics |= update(self.policy, optimiser, groups, self.settings, budget)
+        if overlapping:
+            groups, metrics["too_old"] = without_calls_before(self.oldest, groups)
+        version = getattr(runner.model, "policy_version", 0)
+        if learnt := update(self.policy, optimiser, groups, self.settings, budget, overlapping=overlapping):
+            self.oldest = version
+        self.source.consider(time.monotonic() - started)
         summary = f"solved {metrics['solve_rate']:.0%}, mixed groups {metrics['mixed_groups']:.0%}"
-        return Round(metrics, solves, summary)
+        return Round(metrics | learnt, list(zip(tasks, solves, strict=True)), summary)
 
     def can_go_on(self) -> bool:
         return True

@@ -15,6 +15,7 @@ _DONE = 0.9
 _RISE = 0.15
 #: The mean difference in a token's log-probability at which a server is taken for another model.
 _GAP = 0.3
+_TOO_OLD = 0.25
 
 
 def symptoms(history: History, *, ended: bool = False) -> Iterator[tuple[str, str]]:
@@ -44,7 +45,14 @@ def symptoms(history: History, *, ended: bool = False) -> Iterator[tuple[str, st
             f"{cut:.0%} of episodes were cut short before an answer, and count as failures. Raise max_turns, "
             "max_tokens or timeout; `tracegym traces list --status truncated` finds them.",
         )
-    if (gap := fmean(each.get("sampler_gap", 0.0) for each in recent)) > _GAP:
+    if (old := fmean(each.get("too_old", 0.0) for each in recent)) > _TOO_OLD:
+        yield (
+            "too_old",
+            f"{old:.0%} of calls were more than one update old when their group ended, and were not learnt "
+            "from. Slow tasks lose most by this. To wait for them, set overlap to off.",
+        )
+    # With overlap, the gap also holds the last update.
+    if (gap := fmean(each.get("sampler_gap", 0.0) * ("too_old" not in each) for each in recent)) > _GAP:
         yield (
             "sampler_gap",
             f"vLLM and the trainer disagree on what the model would say (by {gap:.2g} in log-probability), "

@@ -31,7 +31,7 @@ def add_lora(network: torch.nn.Module, rank: int) -> Any:
             module.__class__ = _FusedLinear
     for module in network.modules():
         if _is_gated(module):
-            module.__class__ = _gated(type(module))
+            module.__class__ = _gated(cast(Any, type(module)))
     return wrapper
 
 

@@ -5,7 +5,7 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any, Self, TypeVar
@@ -40,6 +40,8 @@ class Policy:
     processes = 1
     #: Of several processes, only the first prints.
     _leads = True
+    #: Whether the sampler is answering requests during an update.
+    _takes_turns = False
 
     def __init__(self, model: HFModel, settings: TrainSettings, dtype: torch.dtype = torch.float32) -> None:
         self.model, self.network, self._dtype = model, model.network, dtype
@@ -49,6 +51,8 @@ class Policy:
         self.lora: Any = None
         #: Gives the weights to the server that samples. None where `model` does.
         self.publish: Callable[[], None] | None = None
+        #: For a server on this GPU: inside the block, it has given up its memory.
+        self.server_sleeps: Callable[[], AbstractContextManager[None]] | None = None
         self.kernel: Kernel = "blocks"
         self._rounded = needs_rounding(model.name.removeprefix("hf:"), self.network.dtype)
         # GRPO only strengthens what a model writes already.
@@ -77,6 +81,7 @@ class Policy:
             self._plain_head = self._through(self.network, probe)
         self._keeps_logits = "logits_to_keep" in inspect.signature(self.network.forward).parameters
         device = self.network.device
+        model.cores.adapting &= not settings.deterministic
         if settings.deterministic and device.type == "cuda":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
@@ -126,9 +131,33 @@ class Policy:
         """The trainer sets its rate."""
         return torch.optim.AdamW(self.parameters(), betas=(0.9, 0.95), weight_decay=0.0, fused=True)
 
+    @contextmanager
+    def learning(self, *, sampling: bool = False) -> Iterator[None]:
+        """Around a round's updates, after which whoever samples has the new weights.
+
+        With `sampling`, requests are answered between trees. A GPU has no room for the sampler's cache then.
+        """
+        self._takes_turns = sampling and self.network.device.type == "cpu" and self.processes == 1
+        with (
+            nullcontext() if self._takes_turns else self.model.updating(),
+            (self.server_sleeps or nullcontext)(),
+        ):
+            yield
+            self.network.eval()
+        self._takes_turns = False
+        if self.publish:
+            self.publish()
+
     def gradient(self, trees: Sequence[Tree], backward: Callable[["Policy", Tree], T]) -> list[T]:
         """Call `backward` for each tree: one pass forward and back, which may run in another process."""
-        return [backward(self, tree) for tree in trees]
+        found = []
+        for tree in trees:
+            with (
+                self.model.between_replies() if self._takes_turns else nullcontext(),
+                self.model.cores.shared(),
+            ):
+                found.append(backward(self, tree))
+        return found
 
     def clear_gradient(self) -> None:
         self.network.zero_grad()
@@ -136,7 +165,8 @@ class Policy:
     def step(self, optimiser: torch.optim.Optimizer) -> float:
         """Clip the gradient, follow it and clear it. Returns its norm."""
         norm = float(torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0))
-        optimiser.step()
+        with self.model.updating() if self._takes_turns else nullcontext():
+            optimiser.step()
         optimiser.zero_grad()
         return norm
 
@@ -242,7 +272,7 @@ class Policy:
             found.append(sum(each.nbytes() for each in storages.values()))
             storages.clear()
             if self.processes > 1:  # DDP and FSDP expect it
-                logprobs.sum().backward()  # type: ignore[no-untyped-call]
+                logprobs.sum().backward()
                 self.network.zero_grad()
         self.tokens_computed = 0
         each = (found[1] - found[0]) // (_PROBES[1] - _PROBES[0])

@@ -29,8 +29,8 @@ STOPPED = "stopped"
 
 class Round(NamedTuple):
     metrics: dict[str, float]
-    #: For each task, whether each of its tries was right. The curriculum prefers tasks with both.
-    outcomes: list[list[bool]]
+    #: Each task that was learnt from, and whether each try was right. The curriculum prefers tasks with both.
+    outcomes: list[tuple[Task, list[bool]]]
     #: For the progress bar.
     summary: str
 
@@ -38,6 +38,10 @@ class Round(NamedTuple):
 class Method(Protocol):
     name: str
     title: str
+
+    @property
+    def ahead(self) -> int:
+        """For how many later rounds it wants the tasks already."""
 
     def learn(
         self, runner: Runner, optimiser: torch.optim.Optimizer, tasks: list[Task], step: int
@@ -87,12 +91,14 @@ def run_rounds(
         policy.publish()
     if not saved:
         best.consider(0)
+    drawn = len(history)
     with progress(method.title, settings.steps - len(history)) as advance:
         while method.can_go_on() and (done := _share_done(settings, history)) < 1:
             if settings.deterministic:
                 policy.model.forget()
             step, started, before = len(history) + 1, time.monotonic(), _token_passes(policy)
-            batch = curriculum.draw(step)
+            due = range(drawn + 1, (drawn := min(step + method.ahead, settings.steps)) + 1)
+            batch = [task for each in due for task in curriculum.draw(each)]
             # A short warm-up, level until half way, then down in a line.
             rate = settings.peak_rate * min(step / _WARM_UP_STEPS, 1, 2 * (1 - done))
             optimiser.param_groups[0]["lr"] = rate
@@ -102,12 +108,13 @@ def run_rounds(
                     review(ended=True)
                 break
             metrics, outcomes, summary = learnt
+            batch = [task for task, _ in outcomes]
             digest = hashlib.sha256(
                 ascii([digest, *((task.id, task.text) for task in batch)]).encode()
             ).hexdigest()
             for name, more in marks_of(batch, runner.benchmark).items():
                 marks[name] = sorted({*marks.get(name, ()), *more})
-            metrics |= curriculum.learn(list(zip(batch, outcomes, strict=True)))
+            metrics |= curriculum.learn(outcomes)
             metrics |= {"seconds": time.monotonic() - started, "token_passes": _token_passes(policy) - before}
             history.append(metrics)
             review(ended=not method.can_go_on() or _share_done(settings, history) >= 1)

@@ -150,7 +150,8 @@ class TreeSFTTrainer(SFTTrainer):  # type: ignore[misc]
         step, trees = super().training_step, self._course.read(inputs["trees"])
         loss = torch.zeros((), device=self._policy.network.device)
         for tree in trees:
-            loss = loss + step(model, {"tree": tree}, *args, **kwargs)
+            with self._policy.model.cores.shared():
+                loss = loss + step(model, {"tree": tree}, *args, **kwargs)
         check_finite(loss.item())
         return loss
 

@@ -12,7 +12,7 @@ from tracegym.plugins.models.hf.padded_decoder import MAX_ROWS
 from tracegym.plugins.models.hf.tree_decoder import MAX_LOGITS, MAX_TOKENS
 
 #: Allowances for vLLM: its context, CUDA graphs and sampler, and the tokens that it takes in one pass.
-_VLLM_BYTES, _VLLM_TOKENS = 2_000_000_000, 8192
+VLLM_BYTES, _VLLM_TOKENS = 2_000_000_000, 8192
 
 
 def sequence_bytes(shape: Shape, tokens: int, itemsize: int, split: int = 1) -> int:
@@ -77,12 +77,12 @@ def in_vllm(
     weights = itemsize * shape.parameters // gpus
     working = _VLLM_TOKENS * _working(shape, itemsize) // gpus
     one = sequence_bytes(shape, tokens, itemsize, gpus)
-    rows = max(share - weights - working - _VLLM_BYTES, 0) // max(one, 1)
+    rows = max(share - weights - working - VLLM_BYTES, 0) // max(one, 1)
     return {
         "weights": weights,
         "activations": working,
         "kv_cache": one * min(max(rows, 1), sequences),
-        "overhead": _VLLM_BYTES,
+        "overhead": VLLM_BYTES,
         "detail": _holds(rows, tokens),
     }
 

@@ -83,16 +83,20 @@ class Estimate:
         settings, tokens = self.recipe.narrowed(section, RoundSettings), self.context(section)
         episodes = self.recipe.narrowed(section, AgentSettings)
         shared = self._share(episodes) if episodes.vllm == "start" and not episodes.vllm_gpus else 0
+        asleep = sampling.VLLM_BYTES if shared else 0
         if isinstance(section, GRPO):
             rollouts = batch = section.tasks_per_step * section.rollouts
         else:
             rollouts, batch = section.tasks_per_step, section.batch_size
         reference = isinstance(section, GRPO) and section.beta > 0
-        trainer = Trainer(shape, self.device, settings, self._room(settings) - shared, reference)
+        trainer = Trainer(shape, self.device, settings, self._room(settings) - asleep, reference)
         yield self._need(name, tokens, trainer.room, trainer.update(tokens, batch), settings.gpus)
         at_once = min(rollouts, episodes.concurrency)
         if episodes.vllm:
             yield from self._served("rollouts", episodes, tokens, at_once)
+            if shared:  # awake, it leaves the trainer only the rest
+                resting = {"weights": trainer.weights, "optimiser": trainer.optimiser}
+                yield self._need("rollouts", tokens, self._room(settings) - shared, resting)
         else:
             folded = 0 if settings.qlora else sampling.folded_bytes(shape, self.device, trainer.compute)
             weights = trainer.weights + folded + (trainer.casts if settings.lora_rank else 0)

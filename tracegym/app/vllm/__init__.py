@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from tracegym.app.agents import AgentSettings
-from tracegym.app.vllm.checking import START, check_machine, check_settings
+from tracegym.app.vllm.checking import START, check_machine, check_settings, command_words
 from tracegym.core.protocols import Model
 from tracegym.core.training import RoundSettings
 from tracegym.plugins.models.vllm.addresses import read_urls
@@ -21,15 +21,22 @@ def served(
     """The model with this id or folder, on the servers that `settings.vllm` gives."""
     check_settings(settings, training)
     check_machine(name, settings, training)
-    from tracegym.app.vllm.launch import launch_for
+    from tracegym.app.vllm.launch import devices_for, launch_for
     from tracegym.app.vllm.process import started
+    from tracegym.app.vllm.weights import weights_to_serve
     from tracegym.plugins.models.vllm.model import VLLMModel
     from tracegym.plugins.models.vllm.requirements import check_trains
     from tracegym.plugins.models.vllm.server import Server
 
     with ExitStack() as stack:
         if settings.vllm == START:
-            servers = [stack.enter_context(started(launch_for(name, settings, training)))]
+            chosen = any(word.startswith("--dtype") for word in command_words(settings))
+            in_bf16 = bool(devices_for(settings, training)) and not chosen
+            launch = launch_for(
+                name, stack.enter_context(weights_to_serve(name, in_bf16=in_bf16)), settings, training
+            )
+            servers = [stack.enter_context(started(launch))]
+            servers[0].sleeps = bool(training) and not settings.vllm_gpus and launch.sleeps
             if training:  # vllm_command may have undone a flag
                 check_trains(servers[0], training.lora_rank, 0)
         else:

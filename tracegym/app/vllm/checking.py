@@ -33,6 +33,10 @@ def check_settings(settings: AgentSettings, training: RoundSettings | None = Non
             )
     elif training.deterministic:
         raise InputError("vLLM's samples differ from run to run. Leave out deterministic or vllm.")
+    elif settings.vllm == START and not settings.vllm_gpus and getattr(training, "overlap", None) == "on":
+        raise InputError(
+            "On the trainer's GPU, vLLM sleeps during updates. Give vllm_gpus, or leave out overlap."
+        )
     elif training.temperature > 2:
         raise InputError("vLLM samples at no temperature above 2. Lower temperature, or leave out vllm.")
     elif settings.vllm == START and not training.lora_rank and not settings.vllm_gpus:

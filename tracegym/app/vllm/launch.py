@@ -12,7 +12,6 @@ import torch
 from tracegym.app.agents import AgentSettings
 from tracegym.app.launching import launched
 from tracegym.app.vllm.checking import command_words, program_of
-from tracegym.core.checkpoint import locate_model
 from tracegym.core.errors import InputError
 from tracegym.core.training import RoundSettings
 from tracegym.plugins.models.hf.tokens import context_of
@@ -23,6 +22,7 @@ from tracegym.plugins.models.vllm.requirements import WEIGHT_TRANSFER, served_ra
 #: With these, the server would take itself for one of the trainer's ranks.
 _OF_RANKS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "ROLE_RANK")
 _OF_RENDEZVOUS = ("MASTER_", "TORCHELASTIC_")
+_SLEEP = "--enable-sleep-mode"
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,21 @@ class Launch:
     url: str
     variables: dict[str, str] = field(repr=False)
 
+    @property
+    def sleeps(self) -> bool:
+        """The last of a repeated flag holds."""
+        flags = [each for each in self.words if each in (_SLEEP, "--no-enable-sleep-mode")]
+        return flags[-1:] == [_SLEEP] and "VLLM_SERVER_DEV_MODE" in self.variables
 
-def launch_for(name: str, settings: AgentSettings, training: RoundSettings | None) -> Launch:
+
+def launch_for(name: str, weights: str, settings: AgentSettings, training: RoundSettings | None) -> Launch:
     config = read_model(name)[1]
     memory = settings.vllm_memory or (0.9 if settings.vllm_gpus else 0.4)
     flags = ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
     flags += ["--structured-outputs-config.backend", "guidance", "--gpu-memory-utilization", str(memory)]
     flags += ["--tensor-parallel-size", str(settings.vllm_gpus or 1)]
+    # Its own default is up to 1,024, and a hybrid model does not start without a recurrent state for each.
+    flags += ["--max-num-seqs", str(settings.concurrency)]
     if settings.context:
         flags += ["--max-model-len", str(min(settings.context, context_of(config)))]
     if config.get_text_config() is not config:
@@ -53,6 +61,9 @@ def launch_for(name: str, settings: AgentSettings, training: RoundSettings | Non
     variables[KEY_VARIABLE] = secrets.token_urlsafe(24)  # other users of the machine can reach loopback
     if devices := devices_for(settings, training):
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+    if training and devices and not settings.vllm_gpus:
+        flags.append(_SLEEP)
+        variables["VLLM_SERVER_DEV_MODE"] = "1"
     if training and training.lora_rank:
         flags += ["--enable-lora", "--max-lora-rank", str(served_rank(training.lora_rank))]
         variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "True"
@@ -65,7 +76,7 @@ def launch_for(name: str, settings: AgentSettings, training: RoundSettings | Non
     words = command_words(settings)
     at = words.index("serve", 1) + 1 if "serve" in words[1:] else len(words)
     # The last of a repeated flag holds: the user's win over ours, except for the address.
-    words = [program_of(words), *words[1:at], locate_model(name), *flags, *words[at:]]
+    words = [program_of(words), *words[1:at], weights, *flags, *words[at:]]
     # Its environment is not activated, and it builds kernels with the ninja there.
     variables["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(words[0]).absolute().parent)])
     return Launch([*words, "--host", "127.0.0.1", "--port", str(port)], f"http://127.0.0.1:{port}", variables)

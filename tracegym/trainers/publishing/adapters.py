@@ -41,7 +41,7 @@ class Adapters:
         name, path = self._write(str(version), tensors)
         wait(self._load_everywhere(name, path))
         self._pool.weights = Weights(version, name, path)
-        self._drop(self._written[:-1])
+        self._drop([each for each in self._written[:-1] if each not in self._pool.in_use()])
 
     def close(self) -> None:
         self._drop(self._written[:])

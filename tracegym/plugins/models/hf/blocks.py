@@ -139,8 +139,8 @@ def _spread(starts: list[int], ends: list[int], device: torch.device) -> tuple[T
 
 def _stacked(query: Tensor, groups: int) -> Tensor:
     """Heads that share keys become more queries, so that the keys are not copied for each."""
-    return query.unflatten(1, (groups, -1)).transpose(0, 1).flatten(1, 2)[None]
+    return torch.unflatten(query, 1, (groups, -1)).transpose(0, 1).flatten(1, 2)[None]
 
 
 def _unstacked(output: Tensor, copies: int) -> Tensor:
-    return output[0].unflatten(1, (-1, copies)).transpose(0, 1).flatten(1, 2)
+    return torch.unflatten(output[0], 1, (-1, copies)).transpose(0, 1).flatten(1, 2)

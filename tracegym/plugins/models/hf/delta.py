@@ -32,7 +32,7 @@ def delta_layers(network: nn.Module) -> list[Any]:
 def use_tree_recurrence(network: nn.Module) -> None:
     for layer in delta_layers(network):
         if not hasattr(layer, "fused"):
-            layer.__class__ = _branching(type(layer))
+            layer.__class__ = _branching(layer.__class__)
 
 
 @cache
@@ -83,7 +83,7 @@ def _gates(layer: Any, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 def _placed(rows: Tensor, chunks: Chunks) -> Tensor:
     empty = rows.new_zeros(len(chunks.lengths) * chunks.size, rows.shape[1])
-    return empty.index_copy(0, chunks.places, rows).unflatten(0, (-1, chunks.size))
+    return empty.index_copy(0, chunks.places, rows).view(-1, chunks.size, rows.shape[1])
 
 
 def _heads(layer: Any, mixed: Tensor) -> list[Tensor]:

@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 
 from tracegym.core.errors import InfraError, describe
+from tracegym.plugins.models.hf.cores import Cores
 from tracegym.plugins.models.hf.generation import Generation
 from tracegym.plugins.models.hf.memory import release_resources
 
@@ -31,10 +32,14 @@ class Engine:
     def __init__(self, make_decoder: Callable[[], Decoder], *, on_cpu: bool = False) -> None:
         self.policy_version = self.tokens_computed = 0
         self._make_decoder, self._on_cpu = make_decoder, on_cpu
+        self.cores = Cores(adapting=on_cpu)
         self._decoder: Decoder | None = None
         self._waiting: list[Generation] = []
         self._arrival = threading.Condition()
-        self._weights = threading.Lock()
+        self._weights = threading.RLock()
+        #: The seconds that sampling has taken; and those for which it was held, with when a hold began.
+        self.busy_seconds = 0.0
+        self._held: tuple[float, float | None] = 0.0, None
         self._running = False
 
     def submit(self, generation: Generation) -> None:
@@ -47,27 +52,51 @@ class Engine:
                 threading.Thread(target=self._serve, name="tracegym-sampler").start()
 
     @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep sampling off the device, and keep its cache."""
+        with self._weights:
+            total, since = self._held
+            self._held = total, since or time.monotonic()
+            try:
+                yield
+            finally:
+                if since is None:
+                    self._held = self.held_seconds(), None
+
+    def held_seconds(self) -> float:
+        total, since = self._held
+        return total + (time.monotonic() - since if since else 0)
+
+    @contextmanager
     def paused(self) -> Iterator[None]:
         """Hold sampling while the weights change. Nothing computed from the old weights survives."""
-        with self._weights:
+        with self.held():
             self._decoder = None
             self.policy_version += 1
             release_resources()
             yield
             release_resources()
 
+    def wait_until_idle(self) -> None:
+        """Until every request is answered, and the agents have had their turn."""
+        while True:
+            _let_agents_run(_AGENT_SECONDS)
+            if not any(generation.active for generation in self._waiting):
+                return
+            time.sleep(_AGENT_SECONDS)
+
     def _serve(self) -> None:
         # After a failed pass the batch is halved, so that a request that cannot be served fails alone.
         limit, blamed = None, False
         while batch := self._next_batch()[:limit]:
-            failure = None
+            failure, started = None, time.monotonic() - self.held_seconds()
             with self._weights:
                 for generation in batch:
                     if not generation.completion:
                         generation.policy_version = self.policy_version
                 try:
                     self._decoder = self._decoder or self._make_decoder()
-                    with torch.inference_mode():
+                    with torch.inference_mode(), self.cores.shared():
                         self.tokens_computed += self._decoder.advance(batch)
                 except Exception as error:  # noqa: BLE001 - the model's code; out of memory, for one
                     self._decoder, failure = None, InfraError(f"Sampling failed: {describe(error)}")
@@ -86,6 +115,7 @@ class Engine:
                         generation.done.set_exception(failure)
             if self._on_cpu:
                 _let_agents_run(_AGENT_SECONDS * sum(not generation.active for generation in batch))
+            self.busy_seconds += time.monotonic() - self.held_seconds() - started
 
     def _next_batch(self) -> list[Generation]:
         # Not a daemon, since torch aborts if Python exits during a pass; so it must not idle at exit.

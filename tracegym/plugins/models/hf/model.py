@@ -69,11 +69,29 @@ class HFModel(TokenModel):
         self._cpu_dtype = torch.float32 if self.cannot_branch else cpu_dtype
         self._drafter = Drafter() if drafting else None
         self._engine = Engine(self._decoder, on_cpu=network.device.type == "cpu")
+        self.cores = self._engine.cores
 
     @property
     def tokens_computed(self) -> int:
         """How many tokens the sampler has put through the network."""
         return self._engine.tokens_computed
+
+    @property
+    def policy_version(self) -> int:
+        return self._engine.policy_version
+
+    @property
+    def busy_seconds(self) -> float:
+        return self._engine.busy_seconds
+
+    def held_seconds(self) -> float:
+        """For how long, in all, `updating` and `between_replies` have kept it from sampling."""
+        return self._engine.held_seconds()
+
+    def between_replies(self) -> AbstractContextManager[None]:
+        """Use the network inside this block, once every request is answered. New ones wait for its end."""
+        self._engine.wait_until_idle()
+        return self._engine.held()
 
     def updating(self) -> AbstractContextManager[None]:
         """Change the weights inside this block. Sampling waits, then starts from an empty cache."""

@@ -58,6 +58,10 @@ class VLLMModel(TokenModel):
             each for each in servers if not probes.has_processed_logprobs(each, self.pool.models[each])
         ]
 
+    @property
+    def policy_version(self) -> int:
+        return self.pool.weights.version if self.pool.weights else 0
+
     async def complete(self, request: Request) -> Step:
         if request.sampling.max_tokens is not None and request.sampling.max_tokens < 1:
             raise InputError(

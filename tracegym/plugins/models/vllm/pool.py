@@ -5,7 +5,8 @@ import itertools
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tracegym.core.errors import InfraError, InputError, LimitError
@@ -33,6 +34,7 @@ class Pool:
         self.servers, self.models = list(servers), dict(zip(servers, models, strict=True))
         #: None while a trainer has yet to give its weights.
         self.weights: Weights | None = Weights()
+        self._answering: list[Weights] = []
         self._homes: OrderedDict[Hashable, Server] = OrderedDict()
         self._failed: dict[Server, float] = {}
         self._turn, self._lock = itertools.count(), threading.Lock()
@@ -42,20 +44,38 @@ class Pool:
 
         Calls with one `home` go to one server, whose cache has their prefix.
         """
-        if (weights := self.weights) is None:
-            raise InputError("The trainer has not called policy.publish, so vLLM lacks its weights. Call it.")
         for pause in (0.0, *PAUSES):
             await asyncio.sleep(pause)
             for server in self._order(home):
                 started = time.time()
                 try:
-                    choice = choice_of(server, await self._ask(server, weights, body))
+                    with self._newest() as weights:
+                        choice = choice_of(server, await self._ask(server, weights, body))
                 except InfraError as error:
                     self._failed[server], cause = time.monotonic(), error
                 else:
                     self._failed.pop(server, None)
                     return choice, weights.version, started
         raise InfraError(f"{cause} It was tried {len(PAUSES) + 1} times. Check that it is running.")
+
+    def in_use(self) -> set[str | None]:
+        """The adapters that calls are being answered with."""
+        with self._lock:
+            return {each.adapter for each in self._answering}
+
+    @contextmanager
+    def _newest(self) -> Iterator[Weights]:
+        with self._lock:
+            if (weights := self.weights) is None:
+                raise InputError(
+                    "The trainer has not called policy.publish, so vLLM lacks its weights. Call it."
+                )
+            self._answering.append(weights)
+        try:
+            yield weights
+        finally:
+            with self._lock:
+                self._answering.remove(weights)
 
     async def _ask(self, server: Server, weights: Weights, body: dict[str, Any]) -> Answer:
         body = body | {"model": weights.adapter or self.models[server]}

@@ -1,14 +1,19 @@
 """Talks to one vLLM server."""
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from ssl import SSLContext
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import httpx2
+import torch
 
 from tracegym.core.errors import InfraError, InputError, describe
+from tracegym.core.threads import wait
 from tracegym.plugins.models.vllm.addresses import KEY_VARIABLE
 
 #: A reply comes whole, after its wait in the server's queue. An episode has its own, shorter limit.
@@ -31,6 +36,8 @@ class Server:
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"{KEY_VARIABLE} has characters that a header cannot hold. Set it again.")
         self.ours = log is not None
+        #: Whether it shares the trainer's GPU, and is to sleep while that is in use.
+        self.sleeps = False
         self.local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
         self._label = f"vLLM server at {url}" + (f" (its log is {log})" if log else "")
 
@@ -65,6 +72,22 @@ class Server:
         return Answer(
             response.status_code, found, (text.replace(self._key, "[key]") if self._key else text)[:600]
         )
+
+    @contextmanager
+    def asleep(self) -> Iterator[None]:
+        """Inside the block its weights are in the host's memory, and it has no cache. It needs sleep mode."""
+        self._switch("/sleep?level=1")
+        yield
+        gc.collect()
+        torch.cuda.empty_cache()  # what torch keeps for reuse would leave it no room to wake
+        self._switch("/wake_up")
+
+    def _switch(self, path: str) -> None:
+        if (answer := wait(self.call(path, {}, 600))).status != 200:
+            raise InfraError(
+                f"The {self} failed at {path} (status {answer.status}: {answer.text}). "
+                "If it lacked memory, lower vllm_memory."
+            )
 
     async def load_adapter(self, name: str, path: str) -> Answer:
         return await self.call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path}, 600)

@@ -1,0 +1,90 @@
+"""Gets each GRPO step its rollouts: all before the update, or with the next step's running beside it."""
+
+import inspect
+import time
+from concurrent import futures
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import replace
+
+from tracegym.core.agent_function import AgentFunction
+from tracegym.core.background import Background, background
+from tracegym.core.progress import note
+from tracegym.core.runner import Runner
+from tracegym.core.seeds import derive_seed
+from tracegym.core.task import Task
+from tracegym.core.training import GRPOSettings
+from tracegym.core.trajectory import Trajectory
+from tracegym.trainers.policy import Policy
+
+#: Left to itself, overlap begins after this many steps in a row that idled for a third of their time,
+_IDLE_STEPS = 2
+#: and for at least this long.
+_IDLE_SECONDS = 5.0
+
+
+class Rollouts(ExitStack):
+    """With overlap, two steps' groups are under way, and a step takes those that end first."""
+
+    def __init__(self, policy: Policy, runner: Runner, settings: GRPOSettings) -> None:
+        super().__init__()
+        self._policy, self._settings = policy, settings
+        self.overlapping = settings.overlap == "on"
+        # An async agent may hold what belongs to the caller's thread, and a Ray worker's clock cannot stop.
+        own_loop = isinstance(runner.adapter, AgentFunction) and inspect.iscoroutinefunction(
+            runner.adapter.function
+        )
+        unsuited = (
+            own_loop
+            or settings.deterministic
+            or policy.server_sleeps
+            or (runner.elsewhere and not policy.publish)
+        )
+        self._may_begin, self._idle_steps = settings.overlap == "auto" and not unsuited, 0
+        self._background: Background | None = None
+        self._running: dict[Future[list[Trajectory]], Task] = {}
+        #: Of the last step's wait for its rollouts: how long, and how long with the sampler idle.
+        self.seconds = self.idle_seconds = 0.0
+
+    def take(self, runner: Runner, tasks: list[Task], step: int) -> list[tuple[Task, list[Trajectory]]]:
+        """Start these tasks' groups, and wait until a step's worth of groups has ended."""
+        started, busy, each = time.monotonic(), self._policy.model.busy_seconds, self._settings.rollouts
+        attempts = [task for task in tasks for _ in range(each)]
+        jobs = [(task, derive_seed(self._settings.seed, step, at)) for at, task in enumerate(attempts)]
+        if self.overlapping:
+            groups = self._first_to_end(runner, [jobs[at : at + each] for at in range(0, len(jobs), each)])
+        else:
+            runs = runner.run_all(jobs)
+            groups = [(task, runs[at * each : (at + 1) * each]) for at, task in enumerate(tasks)]
+        self.seconds = time.monotonic() - started
+        self.idle_seconds = self.seconds - (self._policy.model.busy_seconds - busy)
+        return groups
+
+    def consider(self, step_seconds: float) -> None:
+        """Call it after each step."""
+        idle = self.idle_seconds >= max(step_seconds / 3, _IDLE_SECONDS)
+        self._idle_steps = self._idle_steps + 1 if idle else 0
+        if self._may_begin and not self.overlapping and self._idle_steps >= _IDLE_STEPS:
+            note("The trainer waits much of its time, so from here on rollouts overlap with updates.")
+            self.overlapping = True
+
+    def _first_to_end(
+        self, runner: Runner, new: list[list[tuple[Task, int]]]
+    ) -> list[tuple[Task, list[Trajectory]]]:
+        self._background = self._background or self.enter_context(background(runner.concurrency))
+        if not self._policy.publish:
+            runner = replace(runner, held_seconds=self._policy.model.held_seconds)
+        if runner.elsewhere is not None and new:
+            runner.elsewhere.prepare(runner, runner.concurrency)
+        self._running |= {self._background.start(runner, jobs): jobs[0][0] for jobs in new}
+        ended, wanted = set(), min(self._settings.tasks_per_step, len(self._running))
+        for future in futures.as_completed(self._running):
+            future.result()
+            ended.add(future)
+            if len(ended) == wanted:
+                break
+        oldest = [future for future in self._running if future.done()][:wanted]
+        groups = [(self._running.pop(future), future.result()) for future in oldest]
+        if isinstance(runner.adapter, AgentFunction):
+            runner.adapter.review([run for _, runs in groups for run in runs])
+        return groups

@@ -1,10 +1,11 @@
-"""The rows `rollout` and `grpo_step`."""
+"""The rows `rollout`, `grpo_step` and `rollout_server`."""
 
 import hashlib
+import shutil
+import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from perf import workloads
 from perf.bench import Bench, chat_format
@@ -12,40 +13,91 @@ from perf.fixed_batch import ROLLOUTS, script_of
 from perf.jobs import GRPOJob, Outcome, SFTJob
 from perf.results import Row, agreement, compared
 from perf.sides import alternate
-from tracegym import TracegymError
+from tracegym import InputError, TracegymError, export_checkpoint
 from tracegym.core.progress import note
 
 GENERATIONS = ("generate", "continuous_batching")
+_SERVER_FLAGS = (
+    "--parallel {slots} --kv-unified --no-cache-idle-slots --flash-attn on",
+    "--parallel {slots} --no-kv-unified --flash-attn off",
+    "--parallel {slots} --no-kv-unified --flash-attn off --spec-type ngram-mod "
+    "--spec-ngram-mod-n-match 4 --spec-ngram-mod-n-min 1 --spec-ngram-mod-n-max 12",
+)
 
 
 def rows(bench: Bench, *, update: bool) -> dict[str, Row]:
     """With `update`, both rows from the same steps. Each repeat has a fresh model and the next tasks."""
-    model, count = str(_checkpoint(bench)), bench.scaled(4)
-    sizes = {"steps": 1, "tasks_per_step": count, "rollouts": 2 * bench.scaled(4), "validation_tasks": 0}
-    jobs = [
-        GRPOJob(
-            model,
-            workloads.demo_tasks(at * count, count),
-            bench.settings(bench.recipe.grpo, **sizes, seed=at),
-            bench.recipe.limits,
-            bench.recipe.agent,
-            update,
-        )
-        for at in range(bench.repeats)
-    ]
+    jobs = _jobs(bench, update=update)
     check = _check(bench, jobs[0])
     trials = _trials(bench, jobs[0])
-    chosen = max(trials, key=lambda name: trials[name]["tokens_per_second"])
-    for name, trial in trials.items():
-        why = "chosen" if name == chosen else "slower"
-        trial["verdict"] = f"{why}, {trial['tokens_per_second']:,.1f} sampled tokens a second"
+    chosen = _choose(trials)
     pairs = alternate(jobs, partial(bench.ours, "perf.ours:run_grpo"), partial(_peer, bench, chosen))
     rollouts = [(ours.rollouts, peer.rollouts) for ours, peer in pairs]
     sampling = [(ours.sampling or ours.whole, peer.sampling or peer.whole) for ours, peer in pairs]
     found = {"rollout": compared(bench, 6, sampling, rollouts, per_sampled_token=True)}
     if update:
-        found["grpo_step"] = compared(bench, 6, [(ours.whole, peer.whole) for ours, peer in pairs], rollouts)
+        found["grpo_step"] = compared(bench, 8, [(ours.whole, peer.whole) for ours, peer in pairs], rollouts)
     return {name: row | {"check": check, "peer_options": trials} for name, row in found.items()}
+
+
+def _jobs(bench: Bench, *, update: bool) -> list[GRPOJob]:
+    model, count, recipe = str(checkpoint_of(bench)), bench.scaled(4), bench.recipe
+    sizes = {"steps": 1, "tasks_per_step": count, "rollouts": 2 * bench.scaled(4), "validation_tasks": 0}
+    return [
+        GRPOJob(
+            model,
+            workloads.demo_tasks(at * count, count),
+            bench.settings(recipe.grpo, **sizes, seed=at),
+            recipe.limits,
+            recipe.agent,
+            update,
+            all_mixed=True,
+        )
+        for at in range(bench.repeats)
+    ]
+
+
+def rollout_server(bench: Bench) -> Row:
+    """Beside the llama-server on the path, with weights of the same precision."""
+    if not shutil.which("llama-server"):
+        raise InputError("rollout_server needs llama-server on the path. Build it for this processor.")
+    jobs, machine = _jobs(bench, update=False), bench.machine
+    slots = str(len(jobs[0].tasks) * jobs[0].settings.rollouts)
+    common = ["--threads", str(machine.threads), "--ctx-size", str(1024 * int(slots)), "--no-webui"]
+    with tempfile.TemporaryDirectory() as scratch:
+        gguf, precision = f"{scratch}/model.gguf", {"fp32": "f32"}.get(machine.precision, machine.precision)
+        export_checkpoint(jobs[0].model, gguf, "gguf", quantize=precision)
+
+        def peer(flags: str, job: GRPOJob) -> Outcome:
+            given = [*common, *flags.format(slots=slots).split()]
+            outcome: Outcome = bench.peer("perf.peer.llama_cpp:run", job, gguf, given)
+            return outcome
+
+        warm_up = replace(
+            jobs[0], tasks=jobs[0].tasks[:1], settings=jobs[0].settings.model_copy(update={"rollouts": 2})
+        )
+        bench.ours("perf.ours:run_grpo", warm_up)
+        peer(_SERVER_FLAGS[0], warm_up)
+        tried = {flags: peer(flags, jobs[0]) for flags in _SERVER_FLAGS}
+        trials = {flags.format(slots=slots): _speed(outcome) for flags, outcome in tried.items()}
+        chosen = _SERVER_FLAGS[[*trials].index(_choose(trials))]
+        pairs = alternate(jobs, partial(bench.ours, "perf.ours:run_grpo"), partial(peer, chosen))
+    work = [(ours.sampling or ours.whole, theirs.whole) for ours, theirs in pairs]
+    rollouts = [(ours.rollouts, theirs.rollouts) for ours, theirs in pairs]
+    return compared(bench, 2, work, rollouts, per_sampled_token=True) | {"peer_options": trials}
+
+
+def _speed(outcome: Outcome) -> Row:
+    return {"tokens_per_second": sum(len(each.sampled) for each in outcome.rollouts) / outcome.whole.seconds}
+
+
+def _choose(trials: dict[str, Row]) -> str:
+    """The fastest. Each trial gets its verdict."""
+    chosen = max(trials, key=lambda name: trials[name]["tokens_per_second"])
+    for name, trial in trials.items():
+        why = "chosen" if name == chosen else "slower"
+        trial["verdict"] = f"{why}, {trial['tokens_per_second']:,.1f} sampled tokens a second"
+    return chosen
 
 
 def _peer(bench: Bench, generation: str, job: GRPOJob) -> Outcome:
@@ -60,7 +112,7 @@ def _check(bench: Bench, like: GRPOJob) -> Row:
 
     def step(precision: str) -> Row:
         settings = bench.settings(like.settings, tasks_per_step=2, rollouts=ROLLOUTS, precision=precision)
-        job = replace(like, tasks=tasks, settings=settings, update=True, script=script)
+        job = replace(like, tasks=tasks, settings=settings, update=True, script=script, all_mixed=False)
         return agreement(precision, bench.ours("perf.ours:run_grpo", job), _peer(bench, "generate", job))
 
     if not (check := step("fp32"))["same"]:
@@ -74,15 +126,13 @@ def _trials(bench: Bench, like: GRPOJob) -> dict[str, Row]:
     """Each of the peer's ways of sampling, on a task that no repeat has. It also warms up both samplers."""
     job = replace(like, tasks=workloads.demo_tasks(bench.repeats * len(like.tasks), 1), update=False)
     bench.ours("perf.ours:run_grpo", job)
-    trials: dict[str, dict[str, Any]] = {}
-    for name in [bench.generation] if bench.generation else GENERATIONS:
-        outcome = _peer(bench, name, job)
-        sampled = sum(len(each.sampled) for each in outcome.rollouts)
-        trials[name] = {"tokens_per_second": sampled / outcome.whole.seconds}
-    return trials
+    return {
+        name: _speed(_peer(bench, name, job))
+        for name in ([bench.generation] if bench.generation else GENERATIONS)
+    }
 
 
-def _checkpoint(bench: Bench) -> Path:
+def checkpoint_of(bench: Bench) -> Path:
     if bench.checkpoint:
         return bench.checkpoint
     recipe = bench.recipe

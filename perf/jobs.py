@@ -33,6 +33,8 @@ class GRPOJob:
     update: bool = True
     #: Replaces sampling, and fixes the LoRA weights. The tools and the verifier still run.
     script: Script | None = None
+    #: Adds a little noise to each reward, so that no group can be skipped for having equal ones.
+    all_mixed: bool = False
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ import sys
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import tracegym
 from perf import workloads
 from perf.bench import Bench
-from perf.results import Row
+from perf.results import Row, limited
 from tracegym import Message, Step, Store, Task, Trajectory
 from tracegym.core.episode import Episode, Sink
 
@@ -32,7 +32,7 @@ def record_step(bench: Bench) -> Row:
         rounds = [[*map(each_step, agents)] for _ in range(1 + bench.scaled(100, least=3))]
         if (steps := store.stats().model_turns) != len(rounds) * TURNS:
             raise tracegym.TracegymError(f"Only {steps} of {len(rounds) * TURNS} steps were recorded.")
-    return _limited([recorded - plain for plain, recorded, _ in rounds[1:]], 1, "ms a step") | {
+    return limited([recorded - plain for plain, recorded, _ in rounds[1:]], 1, "ms a step") | {
         "unrecorded": statistics.median(plain for plain, _, _ in rounds[1:]),
         "idle_callback": statistics.median(overheard - plain for plain, _, overheard in rounds[1:]),
     }
@@ -42,7 +42,7 @@ def record_memory(bench: Bench) -> Row:
     """The peak of a recorded run of 500 steps, over that of 50. Linear growth gives about 10."""
     short = bench.scaled(50, least=3)
     peaks = {str(turns): _peak_bytes(turns) for turns in (2, short, 10 * short)}  # the first loads modules
-    return _limited([peaks[str(10 * short)] / peaks[str(short)]], 12, "times the memory") | {"bytes": peaks}
+    return limited([peaks[str(10 * short)] / peaks[str(short)]], 12, "times the memory") | {"bytes": peaks}
 
 
 def _peak_bytes(turns: int) -> int:
@@ -73,15 +73,15 @@ def store_write(bench: Bench) -> Row:
             episode.finish()
 
         times = [_milliseconds(write, trace) / len(trace.steps) for trace in traces]
-    return _limited(times[1:], 1, "ms a step")
+    return limited(times[1:], 1, "ms a step")
 
 
 def import_time(bench: Bench) -> Row:
-    return _limited(_process_seconds(bench, "-c", "import tracegym"), 0.3, "s")
+    return limited(_process_seconds(bench, "-c", "import tracegym"), 0.3, "s")
 
 
 def help_time(bench: Bench) -> Row:
-    return _limited(_process_seconds(bench, "-m", "tracegym", "--help"), 0.5, "s")
+    return limited(_process_seconds(bench, "-m", "tracegym", "--help"), 0.5, "s")
 
 
 def store_page(bench: Bench) -> Row:
@@ -106,7 +106,7 @@ def store_page(bench: Bench) -> Row:
                 store.summaries(limit=50, **filters)
 
         times = {name: [_milliseconds(page, each) for _ in range(5)] for name, each in kinds.items()}
-    row = _limited(max(times.values(), key=statistics.median), 100, "ms")
+    row = limited(max(times.values(), key=statistics.median), 100, "ms")
     return row | {
         "trajectories": size,
         "pages": {name: statistics.median(each) for name, each in times.items()},
@@ -116,7 +116,7 @@ def store_page(bench: Bench) -> Row:
 def store_growth(bench: Bench) -> Row:
     """Bytes beyond those of an empty store, at 200 turns a run over those at 20. Linear growth gives 10."""
     empty, short, long = (_stored_bytes(bench.scaled(20, least=4), turns) for turns in (0, 20, 200))
-    row = _limited([(long - empty) / (short - empty)], 12, "times the size")
+    row = limited([(long - empty) / (short - empty)], 12, "times the size")
     return row | {"bytes": {"0": empty, "20": short, "200": long}}
 
 
@@ -148,10 +148,3 @@ def _milliseconds(function: Callable[..., object], *arguments: object) -> float:
     started = time.perf_counter()
     function(*arguments)
     return 1000 * (time.perf_counter() - started)
-
-
-def _limited(samples: Sequence[float], limit: float, unit: str) -> Row:
-    """The median. The ratio is the limit over it, so here too a row is met from its target up."""
-    value = statistics.median(samples)
-    spread = {"min": min(samples), "max": max(samples), "repeats": len(samples)}
-    return {"ratio": limit / value, "target": 1, "value": value, "limit": limit, "unit": unit} | spread

@@ -1,5 +1,6 @@
 """tracegym's side. Each job loads the model afresh, so no cache or draft outlives it."""
 
+import random
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -51,7 +52,7 @@ def run_sft(job: SFTJob) -> Outcome:
     return Outcome(work, loss=stage.history[0]["loss"], grad_norm=stage.history[0]["grad_norm"])
 
 
-class _Chosen(MiniCTF):
+class Chosen(MiniCTF):
     def __init__(self, tasks: Sequence[Task]) -> None:
         self._tasks = tasks
 
@@ -64,13 +65,13 @@ def run_grpo(job: GRPOJob) -> Outcome:
     policy, settings = _load(job, job.script is not None), job.settings
     with tempfile.TemporaryDirectory() as scratch, Store(Path(scratch) / "traces.db") as store:
         runner = Runner(
-            _Chosen(job.tasks),
+            Chosen(job.tasks),
             policy.model if job.script is None else Replay(policy, job.script, settings.temperature),
             open_adapter(job.agent),
             Sink(store),
             job.limits,
             temperature=settings.temperature,
-            rewards={"binary": registry().load("reward", "binary")},
+            rewards={"binary": _apart if job.all_mixed else registry().load("reward", "binary")},
             concurrency=64,
         )
         fed, trained, started, since = (
@@ -91,11 +92,15 @@ def run_grpo(job: GRPOJob) -> Outcome:
     if settings.precision == "fp32" and (error := metrics.get("ratio_error", 0.0)) > 0.01:
         raise TracegymError(f"The sampler's probabilities are {error:.1%} off the trainer's.")
     fed, trained = policy.model.tokens_computed - fed, policy.tokens_computed - trained
-    rollouts = [_rollout(run) for run in runs]
+    rollouts = [rollout_of(run) for run in runs]
     mixed = {each.task for each in rollouts if each.solved} & {
         each.task for each in rollouts if not each.solved
     }
-    learnt = [run for run, each in zip(runs, rollouts, strict=True) if each.task in mixed and trained]
+    learnt = [
+        run
+        for run, each in zip(runs, rollouts, strict=True)
+        if trained and (job.all_mixed or each.task in mixed)
+    ]
     sampling = flops(policy.network, fed, _positions(_calls(runs)), training=False)
     training = flops(policy.network, trained, _positions(_calls(learnt)), training=True)
     return Outcome(
@@ -107,6 +112,10 @@ def run_grpo(job: GRPOJob) -> Outcome:
     )
 
 
+def _apart(trajectory: Trajectory, environment: object) -> float:
+    return trajectory.solved + random.random() / 100
+
+
 def _load(job: SFTJob | GRPOJob, fixed_weights: bool) -> Policy:
     policy = Policy.load(job.model, job.settings)
     if fixed_weights:
@@ -115,7 +124,7 @@ def _load(job: SFTJob | GRPOJob, fixed_weights: bool) -> Policy:
     return policy
 
 
-def _rollout(run: Trajectory) -> Rollout:
+def rollout_of(run: Trajectory) -> Rollout:
     assert run.task is not None
     return Rollout(run.task.id, tuple(id for _, reply in _calls([run]) for id in reply), run.solved)
 

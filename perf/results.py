@@ -1,6 +1,7 @@
 """From both sides' outcomes to a row of results."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,6 +62,13 @@ def compared(
     }
 
 
+def limited(samples: Sequence[float], limit: float, unit: str) -> Row:
+    """The median. The ratio is the limit over it, so here too a row is met from its target up."""
+    value = statistics.median(samples)
+    spread = {"min": min(samples), "max": max(samples), "repeats": len(samples)}
+    return {"ratio": limit / value, "target": 1, "value": value, "limit": limit, "unit": unit} | spread
+
+
 def _sampled(rollouts: Sequence[Rollout]) -> int:
     return sum(len(each.sampled) for each in rollouts)
 
@@ -86,6 +94,8 @@ def text(name: str, row: Row) -> str:
     if "limit" in row:
         return f"{name}: {row['value']:.3g} {row['unit']} ({spread}), limit {row['limit']:g}: {verdict}"
     lines = [f"{name}: {row['ratio']:.2f}x ({spread}), target {row['target']:g}x: {verdict}"]
+    if "peer" not in row:
+        return lines[0]
     for side in ("tracegym", "peer"):
         each = row[side]
         line = f"  {side:<9}{each['seconds']:7.1f} s {each['tokens']:>9,} tokens computed"

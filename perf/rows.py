@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from perf import grpo_rows, large_rows, limits, sampler_host, sft_rows
+from perf import grpo_rows, large_rows, limits, loop_rows, sampler_host, sft_rows
 from perf.bench import Bench
 from perf.results import Row
 
@@ -18,15 +18,21 @@ _LIMITS = {
     "store_growth": limits.store_growth,
     "sampler_host": sampler_host.row,
 }
+_LOOPS = {
+    "rollout_server": grpo_rows.rollout_server,
+    "long_episodes": loop_rows.long_episodes,
+    "overlap": loop_rows.overlap,
+    "busy_core": loop_rows.busy_core,
+}
 #: At full size these need a GPU of 80 GB, so they run only when they are named.
 _LARGE = large_rows.ROWS
-USUAL = (*_LIMITS, *_SFT, *_GRPO)
+USUAL = (*_LIMITS, *_SFT, *_LOOPS, *_GRPO)
 NAMES = (*USUAL, *_LARGE)
 
 
 def measure(bench: Bench, names: Collection[str]) -> Iterator[tuple[str, Row]]:
     """Each row as it finishes. The limits go first, while this process is still as small as a user's."""
-    for name, row in (_LIMITS | _SFT | _LARGE).items():
+    for name, row in (_LIMITS | _SFT | _LOOPS | _LARGE).items():
         if name in names:
             yield name, row(bench)
     if any(name in names for name in _GRPO):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from perf.bench import Bench
-from perf.results import Row
+from perf.results import Row, limited
 
 _REPLIES, _CONTEXTS, _STEPS, _LIMIT = 64, (1000, 4000, 16000), 40, 5.0
 
@@ -25,16 +25,7 @@ def row(bench: Bench) -> Row:
     medians = {
         case: {context: median(found) for context, found in each.items()} for case, each in times.items()
     }
-    value, machine = median(steps), bench.machine.describe()
-    spread = {"min": min(steps), "max": max(steps), "by_context": medians, "machine": machine}
-    return {
-        "value": value,
-        "unit": "ms a step",
-        "limit": _LIMIT,
-        "ratio": _LIMIT / value,
-        "target": 1,
-        **spread,
-    }
+    return limited(steps, _LIMIT, "ms a step") | {"by_context": medians, "machine": bench.machine.describe()}
 
 
 def milliseconds(context: int, rollouts: int) -> list[float]:

@@ -20,7 +20,7 @@ Traces = Sequence[Trajectory]
 def sft(bench: Bench) -> Row:
     """One epoch for each side, in slices."""
     traces = workloads.demo_traces(bench.recipe, _whole_batches(bench, bench.recipe.traces))
-    return _row(bench, 2, _slices(bench, traces))
+    return _row(bench, 2.5, _slices(bench, traces))
 
 
 def no_sharing(bench: Bench) -> Row:
@@ -41,7 +41,7 @@ def sft_long_prompt(bench: Bench) -> Row:
     # packing make the same passes as padding and padding-free.
     return _row(
         bench,
-        5,
+        6,
         [traces[at : at + 8] for at in range(0, len(traces), 8)],
         batch=8,
         together=2 if bench.machine.device == "cpu" else 8,

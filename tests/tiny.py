@@ -31,6 +31,8 @@ ARCHITECTURES = {
     "phi3": ("phi3", "phi3", {}),
     "qwen3": ("qwen3", "qwen3", {}),
     "sliding": ("mistral", "smollm2", {"sliding_window": 7}),
+    # It clips its queries, keys and values in place.
+    "olmo": ("olmo", "smollm2", {"clip_qkv": 1.0}),
     "gpt2": ("gpt2", "none", {}),
     "qwen3_5": ("qwen3_5_text", "qwen3_5_nothink", _RECURRENT),
     "softcap": ("gemma2", "gemma", {}),

@@ -1,5 +1,6 @@
 """TRL's `GRPOTrainer` with its own tool loop, on minictf's sandbox and verifier."""
 
+import random
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -63,7 +64,7 @@ def run_grpo(job: GRPOJob, machine: Machine, generation: str) -> Outcome:
         sampling.append(Work(clock() - watch.step_began, watch.tokens))
         if not job.update:
             raise _RolledOut
-        return [float(each.solved) for each in rollouts]
+        return [each.solved + job.all_mixed * random.random() / 100 for each in rollouts]
 
     system = {"role": "system", "content": MiniCTF.system_prompt}
     rows = [

@@ -324,7 +324,7 @@ def test_a_pass_takes_only_the_cores_that_other_processes_leave(monkeypatch):
     now, seconds = [0.0], [0.0]
     monkeypatch.setattr(cores, "time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(cores, "_seconds_to_be_had", lambda: seconds[0])
-    usual, shared, taken = torch.get_num_threads(), cores.Cores(adapting=True), []
+    usual, shared, taken = torch.get_num_threads(), cores.Cores(in_use=True), []
     torch.set_num_threads(3)
     for free, shared.adapting in [(3, True), (1.3, True), (0.2, True), (2, True), (16, True), (1, False)]:
         now[0], seconds[0] = now[0] + 2, seconds[0] + 2 * free

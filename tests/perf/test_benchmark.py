@@ -26,7 +26,7 @@ from tracegym.core.session import Limits
 from tracegym.core.trie import shared_length
 
 pytestmark = pytest.mark.filterwarnings("ignore:Every task's attempts", "ignore:.*environment_factory")
-TARGETS = {"sft": 2, "sft_long_prompt": 5, "rollout": 6, "grpo_step": 6, "no_sharing": 0.95}
+TARGETS = {"sft": 2.5, "sft_long_prompt": 6, "rollout": 6, "grpo_step": 8, "no_sharing": 0.95}
 
 
 @pytest.fixture(scope="module")

@@ -128,7 +128,7 @@ def test_on_the_trainers_gpu_it_sleeps_while_the_trainer_loads_and_updates(progr
         tracegym.train_grpo(base, Even, out=tmp_path / "other", overlap="on", **options)
 
 
-def test_a_checkpoint_is_served_in_a_rounding_that_keeps_its_update(program, base, one_gpu, tmp_path):
+def test_a_checkpoint_is_served_in_a_rounding_that_keeps_its_update(program, base, tmp_path):
     network, tokenizer = tiny.network(intermediate_size=4096)
     weight = network.model.layers[0].mlp.up_proj.weight.data
     before = weight.bfloat16().float()
@@ -136,7 +136,8 @@ def test_a_checkpoint_is_served_in_a_rounding_that_keeps_its_update(program, bas
     for part in (network, tokenizer):
         part.save_pretrained(folder := tmp_path / "sft")
     tracegym.Checkpoint(base_model=base).write(folder)
-    tracegym.evaluate(Even, folder, tasks=1, max_tokens=2, vllm="start", vllm_command=program.command)
+    command = program.command.replace("float32", "auto")
+    tracegym.evaluate(Even, folder, tasks=1, max_tokens=2, vllm="start", vllm_command=command)
     [server] = program.servers
     held = server.networks[server.name].model.layers[0].mlp.up_proj.weight
     assert (held.dtype, server.naps) == (torch.bfloat16, [])

@@ -1,7 +1,7 @@
 """`train_grpo` and `train_dagger`: from a model and a benchmark to a checkpoint folder."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -174,7 +174,9 @@ class _Rounds:
             if server := episodes.vllm and sampling.enter_context(served(name, episodes, settings)):
                 from tracegym.trainers.publishing import publishing, sleep_of
 
-                asleep.enter_context((sleep_of(server) or nullcontext)())
+                # A plugin's trainer may update with the server awake.
+                if self._name == self._stage and (sleep := sleep_of(server)):
+                    asleep.enter_context(sleep())
             with run.loaded(settings, self._name) as policy:
                 if server:
                     asleep.close()

@@ -13,9 +13,15 @@ _MAX_TOKENS = 32768
 _GPU_WORKING_BYTES = 2 << 30
 
 
-def activation_bytes(free: int, on_gpu: bool) -> int:
-    """The part of the free memory that is given to a tree's activations. The rest covers fragmentation."""
-    return (free - _GPU_WORKING_BYTES) * 7 // 8 if on_gpu else max(free // 3, CPU_ACTIVATION_BYTES)
+def activation_bytes(free: int, on_gpu: bool, lean: bool) -> int:
+    """The part of the free memory that is given to a tree's activations.
+
+    A `lean` pass makes little else. Whole logits, plain attention, a head that is trained and weights that
+    are gathered all take memory for a moment, and do not shrink when layers are computed again.
+    """
+    if not on_gpu:
+        return max(free // 3, CPU_ACTIVATION_BYTES)
+    return (free - _GPU_WORKING_BYTES) * 7 // 8 if lean else free // 3
 
 
 def tokens_in(budget: int, each: int, layers: int) -> int:

@@ -94,6 +94,9 @@ class _DAgger:
             summary += f", ${self.budget.spent:.2f}"
         return Round(metrics, list(zip(tasks, outcomes, strict=True)), summary)
 
+    def settle(self) -> None:
+        """No episode outlasts its round."""
+
     def can_go_on(self) -> bool:
         return not self.budget.reached
 

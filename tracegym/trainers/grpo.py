@@ -75,6 +75,8 @@ class _GRPO:
         solves = [[rollout.solved for rollout, _ in group] for group in groups]
         if self.teacher:
             stalled = [task for task, found in zip(tasks, solves, strict=True) if found and not any(found)]
+            if stalled:
+                self.source.settle()
             guided = guided_groups(runner, self.teacher, stalled, self.weights, self.settings, step)
             metrics["guided_groups"] = float(len(guided))
             groups += guided
@@ -88,6 +90,9 @@ class _GRPO:
         self.source.consider(time.monotonic() - started)
         summary = f"solved {metrics['solve_rate']:.0%}, mixed groups {metrics['mixed_groups']:.0%}"
         return Round(metrics | learnt, list(zip(tasks, solves, strict=True)), summary)
+
+    def settle(self) -> None:
+        self.source.settle()
 
     def can_go_on(self) -> bool:
         return True

@@ -42,6 +42,8 @@ class Rollouts(ExitStack):
         )
         self._may_begin, self._idle_steps = settings.overlap == "auto" and not unsuited, 0
         self._background: Background | None = None
+        #: The last step whose groups have been started.
+        self._begun = 0
         self._running: dict[Future[list[Trajectory]], Task] = {}
         #: Of the last step's wait for its rollouts: how long, and how long with the sampler idle.
         self.seconds = self.idle_seconds = 0.0
@@ -49,13 +51,18 @@ class Rollouts(ExitStack):
     def take(self, runner: Runner, tasks: list[Task], step: int) -> list[tuple[Task, list[Trajectory]]]:
         """Start these tasks' groups, and wait until a step's worth of groups has ended."""
         started, busy, each = time.monotonic(), self._policy.model.busy_seconds, self._settings.rollouts
-        attempts = [task for task in tasks for _ in range(each)]
-        jobs = [(task, derive_seed(self._settings.seed, step, at)) for at, task in enumerate(attempts)]
-        if self.overlapping:
-            groups = self._first_to_end(runner, [jobs[at : at + each] for at in range(0, len(jobs), each)])
-        else:
-            runs = runner.run_all(jobs)
-            groups = [(task, runs[at * each : (at + 1) * each]) for at, task in enumerate(tasks)]
+        groups, size = [], self._settings.tasks_per_step
+        for batch in (tasks[at : at + size] for at in range(0, len(tasks), size)):
+            number = self._begun = max(self._begun + 1, step)
+            attempts = [task for task in batch for _ in range(each)]
+            jobs = [(task, derive_seed(self._settings.seed, number, at)) for at, task in enumerate(attempts)]
+            tagged = replace(runner, tags={"stage": "rollout", "step": str(number)})
+            if self.overlapping:
+                self._start(tagged, [jobs[at : at + each] for at in range(0, len(jobs), each)])
+            else:
+                runs = tagged.run_all(jobs)
+                groups = [(task, runs[at * each : (at + 1) * each]) for at, task in enumerate(batch)]
+        groups = groups or self._first_to_end(runner)
         self.seconds = time.monotonic() - started
         self.idle_seconds = self.seconds - (self._policy.model.busy_seconds - busy)
         return groups
@@ -68,15 +75,19 @@ class Rollouts(ExitStack):
             note("The trainer waits much of its time, so from here on rollouts overlap with updates.")
             self.overlapping = True
 
-    def _first_to_end(
-        self, runner: Runner, new: list[list[tuple[Task, int]]]
-    ) -> list[tuple[Task, list[Trajectory]]]:
+    def settle(self) -> None:
+        """Wait for the episodes under way. Beside them, any others would pass `concurrency`."""
+        futures.wait(self._running, return_when=futures.FIRST_EXCEPTION)
+
+    def _start(self, runner: Runner, new: list[list[tuple[Task, int]]]) -> None:
         self._background = self._background or self.enter_context(background(runner.concurrency))
         if not self._policy.publish:
             runner = replace(runner, held_seconds=self._policy.model.held_seconds)
-        if runner.elsewhere is not None and new:
+        if runner.elsewhere is not None:
             runner.elsewhere.prepare(runner, runner.concurrency)
         self._running |= {self._background.start(runner, jobs): jobs[0][0] for jobs in new}
+
+    def _first_to_end(self, runner: Runner) -> list[tuple[Task, list[Trajectory]]]:
         ended, wanted = set(), min(self._settings.tasks_per_step, len(self._running))
         for future in futures.as_completed(self._running):
             future.result()

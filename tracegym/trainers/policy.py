@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -19,6 +20,7 @@ from tracegym.core.progress import note
 from tracegym.core.training import DAggerSettings, SFTSettings, TrainSettings
 from tracegym.plugins.models.hf.attention import Kernel, TreeLayout
 from tracegym.plugins.models.hf.branching import best_kernel, use_delta_kernels
+from tracegym.plugins.models.hf.cores import Cores
 from tracegym.plugins.models.hf.memory import free_bytes
 from tracegym.plugins.models.hf.model import HFModel
 from tracegym.plugins.models.hf.weights import best_device, needs_rounding
@@ -32,6 +34,8 @@ from tracegym.trainers.untrained import distinct_rows, set_rows
 T = TypeVar("T")
 #: The lengths of the two passes by which activations are measured.
 _PROBES = (32, 64)
+#: The longest that a first tree waits for the sampler. A later one waits as long as the last one took.
+_FIRST_TURN_SECONDS = 2.0
 
 
 class Policy:
@@ -81,7 +85,7 @@ class Policy:
             self._plain_head = self._through(self.network, probe)
         self._keeps_logits = "logits_to_keep" in inspect.signature(self.network.forward).parameters
         device = self.network.device
-        model.cores.adapting &= not settings.deterministic
+        Cores.adapting = not settings.deterministic
         if settings.deterministic and device.type == "cuda":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
@@ -96,9 +100,15 @@ class Policy:
         # The gradient and AdamW's two moments are yet to be made, and so may a reference be.
         copies = 3 + (self.lora is None and self._reference is None and getattr(settings, "beta", 0) > 0)
         free -= fixed + copies * sum(_local(weight).nbytes for weight in self.parameters())
+        lean = (
+            self.lora is not None
+            and self._plain_head
+            and not model.cannot_branch
+            and settings.parallel != "fsdp"
+        )
         #: The most nodes whose activations are all kept. A larger tree has some layers computed again.
         self.tree_tokens = budget.tokens_in(
-            budget.activation_bytes(free, device.type == "cuda"), each, len(self._layers)
+            budget.activation_bytes(free, device.type == "cuda", lean), each, len(self._layers)
         )
         usual = budget.tokens_in(budget.CPU_ACTIVATION_BYTES, each, len(self._layers))
         self._usual_tokens = self.tree_tokens if device.type == "cuda" else usual
@@ -150,13 +160,13 @@ class Policy:
 
     def gradient(self, trees: Sequence[Tree], backward: Callable[["Policy", Tree], T]) -> list[T]:
         """Call `backward` for each tree: one pass forward and back, which may run in another process."""
-        found = []
+        found, patience = [], _FIRST_TURN_SECONDS
         for tree in trees:
-            with (
-                self.model.between_replies() if self._takes_turns else nullcontext(),
-                self.model.cores.shared(),
-            ):
-                found.append(backward(self, tree))
+            with self.model.between_replies(patience) if self._takes_turns else nullcontext():
+                started = time.monotonic()
+                with self.model.cores.shared():
+                    found.append(backward(self, tree))
+                patience = time.monotonic() - started
         return found
 
     def clear_gradient(self) -> None:
@@ -184,7 +194,7 @@ class Policy:
         shortest = min((len(each.prompt) for each in examples), default=0)
         kept = min(self.tree_tokens, max(self._usual_tokens, budget.PROMPTS_KEPT * shortest))
         budgets = [kept]
-        if self.network.supports_gradient_checkpointing:
+        if self.network.supports_gradient_checkpointing and self._plain_head:
             budgets.append(kept * budget.stretch(len(self._layers)))
         packings = [pack(examples, size, branch=not self.model.cannot_branch) for size in budgets]
         for tree in chain(*packings):

@@ -48,6 +48,9 @@ class Method(Protocol):
     ) -> Round | None:
         """Run the tasks, and update the policy. None if it finds that it cannot go on, and learnt nothing."""
 
+    def settle(self) -> None:
+        """Wait until none of its episodes is running."""
+
     def can_go_on(self) -> bool: ...
 
     def symptoms(self, history: Sequence[Mapping[str, float]], ended: bool) -> Iterable[tuple[str, str]]:
@@ -81,7 +84,10 @@ def run_rounds(
         return parts | {"history": history, "warnings": warnings, "marks": marks, "digest": digest}
 
     def review(*, ended: bool) -> None:
-        if len(history) % settings.validate_every == 0 or ended:
+        if settings.validation_tasks and (len(history) % settings.validate_every == 0 or ended):
+            before = _token_passes(policy)
+            method.settle()
+            history[-1]["token_passes"] += _token_passes(policy) - before
             history[-1] |= best.consider(len(history))
         for name, warning in method.symptoms(history, ended):
             if name not in warnings:

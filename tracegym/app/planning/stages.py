@@ -11,6 +11,7 @@ from tracegym.app.planning.report import PARTS, Need, gigabytes
 from tracegym.app.planning.shape import Shape
 from tracegym.app.planning.training import PROCESS_BYTES, Trainer, overhead
 from tracegym.app.recipes.settings import GRPO, SFT, DAgger, Recipe
+from tracegym.app.vllm.launch import LARGE_SHARE
 from tracegym.core.noun import Settings
 from tracegym.core.training import RoundSettings, SFTSettings, TrainSettings
 
@@ -121,7 +122,7 @@ class Estimate:
 
     def _served(self, stage: Any, episodes: AgentSettings, tokens: int, sequences: int) -> Iterator[Need]:
         """Only a server that tracegym starts on a GPU is planned."""
-        if episodes.vllm == "start" and (share := self._share(episodes)):
+        if episodes.vllm == "start" and (share := self._share(episodes, training=stage == "rollouts")):
             gpus = max(episodes.vllm_gpus, 1)
             parts = sampling.in_vllm(self.shape, 2, tokens, sequences, gpus, share)
             yield Need(stage=stage, place="vllm", devices=gpus, tokens=tokens, available=share, **parts)
@@ -148,8 +149,9 @@ class Estimate:
                 detail=detail,
             )
 
-    def _share(self, episodes: AgentSettings) -> int:
-        share = episodes.vllm_memory or (0.9 if episodes.vllm_gpus else 0.4)
+    def _share(self, episodes: AgentSettings, *, training: bool = True) -> int:
+        large = not training and 2 * self.shape.parameters > LARGE_SHARE * self.device.memory
+        share = episodes.vllm_memory or (0.9 if episodes.vllm_gpus or large else 0.4)
         return int(share * self.device.memory) if self.device.kind == "cuda" else 0
 
     def _room(self, settings: TrainSettings) -> int:

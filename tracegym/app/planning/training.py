@@ -58,7 +58,7 @@ class Trainer:
     def update(self, tokens: int, sequences: int) -> dict[str, Any]:
         """The parts of an update on `sequences` of `tokens`, at the tree that takes most."""
         shape, kept = self.shape, self._kept_tokens(tokens)
-        largest = kept * budget.stretch(len(shape.layers)) if shape.recomputes else kept
+        largest = kept * budget.stretch(len(shape.layers)) if shape.recomputes and shape.plain_head else kept
         trees = []
         # Past the budget, a tree is fullest just before one more layer is computed again.
         for size in {tokens, kept, largest} if shape.branches else {tokens, min(tokens, kept)}:
@@ -119,9 +119,11 @@ class Trainer:
         if self.settings.deterministic:
             free = self.device.memory * 7 // 8 - self.weights if on_gpu else 0
         free -= self.casts + 12 * self.trained // self.shards
+        shape = self.shape
+        lean = bool(self.settings.lora_rank) and shape.plain_head and shape.branches and self.shards == 1
         most, usual = (
             budget.tokens_in(room, self._pass(1, 1).token_bytes, len(self.shape.layers))
-            for room in (budget.activation_bytes(free, on_gpu), budget.CPU_ACTIVATION_BYTES)
+            for room in (budget.activation_bytes(free, on_gpu, lean), budget.CPU_ACTIVATION_BYTES)
         )
         return most if on_gpu else min(most, max(usual, budget.PROMPTS_KEPT * prompt))
 

@@ -9,7 +9,7 @@ from tracegym.app.training_run import trainable_name
 from tracegym.app.vllm.checking import START, check_machine, check_settings
 from tracegym.core.errors import InputError
 from tracegym.core.specs import full_model_spec
-from tracegym.core.training import RoundSettings
+from tracegym.core.training import GRPOSettings, RoundSettings
 
 
 class Sampled(NamedTuple):
@@ -65,4 +65,6 @@ def check_servers(recipe: Recipe, is_finished: Callable[[str], bool]) -> None:
 
 def _training(recipe: Recipe, stage: Sampled) -> RoundSettings | None:
     section = recipe.trainings.get(stage.name)
-    return recipe.narrowed(section, RoundSettings) if section else None
+    return (
+        recipe.narrowed(section, GRPOSettings if stage.name == "grpo" else RoundSettings) if section else None
+    )

@@ -1,17 +1,21 @@
 """The `vllm` settings: an `hf:` model is sampled on the user's servers, or on one started for the stage."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from tracegym.app.agents import AgentSettings
-from tracegym.app.vllm.checking import START, check_machine, check_settings, command_words
+from tracegym.app.vllm.checking import START, check_machine, check_settings
+from tracegym.core.errors import warn
 from tracegym.core.protocols import Model
 from tracegym.core.training import RoundSettings
 from tracegym.plugins.models.vllm.addresses import read_urls
 
 if TYPE_CHECKING:
     from tracegym.plugins.models.vllm.model import VLLMModel
+
+_OTHER_TYPE = re.compile(r"--dtype\W+(float|half)")
 
 
 @contextmanager
@@ -21,17 +25,19 @@ def served(
     """The model with this id or folder, on the servers that `settings.vllm` gives."""
     check_settings(settings, training)
     check_machine(name, settings, training)
-    from tracegym.app.vllm.launch import devices_for, launch_for
+    import torch
+
+    from tracegym.app.vllm.launch import launch_for
     from tracegym.app.vllm.process import started
     from tracegym.app.vllm.weights import weights_to_serve
+    from tracegym.plugins.models.hf.weights import needs_rounding
     from tracegym.plugins.models.vllm.model import VLLMModel
     from tracegym.plugins.models.vllm.requirements import check_trains
     from tracegym.plugins.models.vllm.server import Server
 
     with ExitStack() as stack:
         if settings.vllm == START:
-            chosen = any(word.startswith("--dtype") for word in command_words(settings))
-            in_bf16 = bool(devices_for(settings, training)) and not chosen
+            in_bf16 = not _OTHER_TYPE.search(settings.vllm_command)
             launch = launch_for(
                 name, stack.enter_context(weights_to_serve(name, in_bf16=in_bf16)), settings, training
             )
@@ -40,6 +46,11 @@ def served(
             if training:  # vllm_command may have undone a flag
                 check_trains(servers[0], training.lora_rank, 0)
         else:
+            if needs_rounding(name, torch.bfloat16):
+                warn(
+                    f"Without --dtype float32, your server rounds away part of what {name} has learnt. "
+                    "A server that tracegym starts does not."
+                )
             servers = [Server(url) for url in read_urls(settings.vllm or "")]
         yield VLLMModel(servers, name, f"hf:{name}")
 

@@ -25,7 +25,13 @@ def check_settings(settings: AgentSettings, training: RoundSettings | None = Non
         read_urls(settings.vllm)
     if training is None:
         return
+    overlapping = getattr(training, "overlap", None) == "on"
     if settings.vllm is None:
+        if overlapping and settings.ray:
+            raise InputError(
+                "With overlap, episodes on Ray would spend their time limit waiting for updates. "
+                "Sample with vllm on GPUs of its own, or leave out overlap."
+            )
         if training.parallel == "fsdp":
             raise InputError(
                 "Under parallel: fsdp no GPU has the whole model to sample from, so GRPO needs vLLM. "
@@ -33,7 +39,7 @@ def check_settings(settings: AgentSettings, training: RoundSettings | None = Non
             )
     elif training.deterministic:
         raise InputError("vLLM's samples differ from run to run. Leave out deterministic or vllm.")
-    elif settings.vllm == START and not settings.vllm_gpus and getattr(training, "overlap", None) == "on":
+    elif settings.vllm == START and not settings.vllm_gpus and overlapping:
         raise InputError(
             "On the trainer's GPU, vLLM sleeps during updates. Give vllm_gpus, or leave out overlap."
         )

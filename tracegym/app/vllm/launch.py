@@ -6,8 +6,10 @@ import socket
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
+from transformers import AutoModelForCausalLM
 
 from tracegym.app.agents import AgentSettings
 from tracegym.app.launching import launched
@@ -23,6 +25,8 @@ from tracegym.plugins.models.vllm.requirements import WEIGHT_TRANSFER, served_ra
 _OF_RANKS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "ROLE_RANK")
 _OF_RENDEZVOUS = ("MASTER_", "TORCHELASTIC_")
 _SLEEP = "--enable-sleep-mode"
+#: With no trainer beside it, a model whose weights take more of a GPU than this gets nearly all of it.
+LARGE_SHARE = 0.3
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,8 @@ class Launch:
 
 def launch_for(name: str, weights: str, settings: AgentSettings, training: RoundSettings | None) -> Launch:
     config = read_model(name)[1]
-    memory = settings.vllm_memory or (0.9 if settings.vllm_gpus else 0.4)
+    large = bool(torch.cuda.device_count()) and not training and _is_large(config)
+    memory = settings.vllm_memory or (0.9 if settings.vllm_gpus or large else 0.4)
     flags = ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
     flags += ["--structured-outputs-config.backend", "guidance", "--gpu-memory-utilization", str(memory)]
     flags += ["--tensor-parallel-size", str(settings.vllm_gpus or 1)]
@@ -80,6 +85,13 @@ def launch_for(name: str, weights: str, settings: AgentSettings, training: Round
     # Its environment is not activated, and it builds kernels with the ninja there.
     variables["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(words[0]).absolute().parent)])
     return Launch([*words, "--host", "127.0.0.1", "--port", str(port)], f"http://127.0.0.1:{port}", variables)
+
+
+def _is_large(config: Any) -> bool:
+    """Whether its weights would take most of the share that leaves room for another model."""
+    with torch.device("meta"):
+        parameters: int = AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
+    return 2 * parameters > LARGE_SHARE * int(torch.cuda.get_device_properties(0).total_memory)
 
 
 def devices_for(settings: AgentSettings, training: RoundSettings | None) -> list[str]:

@@ -41,6 +41,11 @@ class FullWeights:
         self._clients: list[Any] = []
 
     def publish(self) -> None:
+        # A call under way would see half of the weights, and would keep its old prefix in the cache.
+        with self._pool.quiet():
+            self._send()
+
+    def _send(self) -> None:
         network, weights = self._policy.network, self._policy.named_weights()
         named = ((served_name(name, network.config, self._model.config), each) for name, each in weights)
         try:

@@ -54,7 +54,9 @@ class Chunks:
         slots = cache.saving if cache else {}
         self.segments = _segments(runs, {*slots})
         lengths = [len(each.nodes) for each in self.segments]
-        self.size = min(_SIZES, key=lambda n: sum(-(-each // n) for each in lengths) * (n + _STATE_COST))
+        # A level is never divided, and may have a chunk of every run.
+        sizes = [each for each in _SIZES if each * len(runs) <= 2 * SLAB_TOKENS["gpu"]] or [1]
+        self.size = min(sizes, key=lambda n: sum(-(-each // n) for each in lengths) * (n + _STATE_COST))
         self._made = made = _chunks(self.segments, self.size)
         self._order = order = sorted(range(len(made)), key=lambda at: made[at].level)
         self._windows: dict[int, tuple[Tensor, Tensor]] = {}

@@ -13,16 +13,18 @@ _WINDOW_SECONDS = 1.0
 class Cores:
     """Every operation waits for all of its threads, so one that has to share a core holds up the rest."""
 
-    def __init__(self, *, adapting: bool) -> None:
-        #: The number of threads moves the last bits of a result, so a deterministic run turns this off.
-        self.adapting = adapting
+    #: The number of threads moves the last bits of a result, so deterministic training turns this off.
+    adapting = True
+
+    def __init__(self, *, in_use: bool) -> None:
+        self._in_use = in_use
         self._free: int | None = None
         self._since, self._before = time.monotonic(), _seconds_to_be_had()
 
     @contextmanager
     def shared(self) -> Iterator[None]:
         """Around a pass. It never has more threads than torch was given."""
-        if self.adapting and (passed := time.monotonic() - self._since) >= _WINDOW_SECONDS:
+        if self._in_use and (passed := time.monotonic() - self._since) >= _WINDOW_SECONDS:
             before, self._before, self._since = self._before, _seconds_to_be_had(), time.monotonic()
             self._free = max(round((self._before - before) / passed), 1)
         usual = torch.get_num_threads()

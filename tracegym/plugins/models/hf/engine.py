@@ -32,7 +32,7 @@ class Engine:
     def __init__(self, make_decoder: Callable[[], Decoder], *, on_cpu: bool = False) -> None:
         self.policy_version = self.tokens_computed = 0
         self._make_decoder, self._on_cpu = make_decoder, on_cpu
-        self.cores = Cores(adapting=on_cpu)
+        self.cores = Cores(in_use=on_cpu)
         self._decoder: Decoder | None = None
         self._waiting: list[Generation] = []
         self._arrival = threading.Condition()
@@ -77,9 +77,10 @@ class Engine:
             yield
             release_resources()
 
-    def wait_until_idle(self) -> None:
+    def wait_until_idle(self, seconds: float) -> None:
         """Until every request is answered, and the agents have had their turn."""
-        while True:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
             _let_agents_run(_AGENT_SECONDS)
             if not any(generation.active for generation in self._waiting):
                 return

@@ -6,6 +6,7 @@ do not give the normaliser with which two parts are joined. `branching.py` tries
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
@@ -17,8 +18,8 @@ from torch.nn.functional import pad
 from tracegym.plugins.models.hf.paths import Run, shared_depth
 
 MAX_HEAD = 256
-#: Bounds the copy of keys and values that one call gathers.
-MAX_KEYS = 1 << 17
+#: Bounds the copy of keys and values that one call gathers. Their gradients are several times as wide.
+MAX_KEYS, _TRAINING_SHARE = 1 << 17, 4
 _MIN_TRUNK = 1024
 #: cuDNN builds and keeps a graph for each shape, so it is given multiples of this.
 _TILE = 512
@@ -104,32 +105,34 @@ def for_training(
     runs: Sequence[Run], device: torch.device, window: int | None, cudnn: bool
 ) -> Iterator[Paths | Trunk]:
     """Needs runs in depth-first order, so that only the first of a group can begin inside its trunk."""
+    paths = partial(_paths, device=device, most=MAX_KEYS // _TRAINING_SHARE)
     groups = _groups(runs, [len(run.path) for run in runs]) if cudnn and window is None else None
     for long, alike in groupby(groups or [_Group(0, [*runs], 0)], lambda group: group.trunk >= _MIN_TRUNK):
         if not long:
             short = list(alike)
-            yield from _paths(short[0].first, [run for group in short for run in group.runs], device, window)
+            yield from paths(short[0].first, [run for group in short for run in group.runs], window)
             continue
         for first, members, common in alike:
             depth, count = common - common % _TILE, sum(run.length for run in members)
             rest = [Run(path[depth:], min(length, len(path) - depth)) for path, length in members]
             below = first + count - sum(run.length for run in rest)
-            yield from _paths(below, [run for run in rest if run.length], device, None)
+            yield from paths(below, [run for run in rest if run.length], None)
             yield Trunk(first, count, members[0].start, members[0].path[:depth], device)
 
 
 def for_sampling(runs: Sequence[Run], device: torch.device, window: int | None) -> Iterator[Paths]:
     """All trunks go into one call, since a pass of few tokens waits for the host to launch each."""
+    paths = partial(_paths, device=device, most=MAX_KEYS)
     groups = _groups(runs, [run.start for run in runs])
     if window is not None or len(groups) == len(runs):
-        yield from _paths(0, runs, device, window)
+        yield from paths(0, runs, window)
         return
     rest = [Run(path[group.trunk :], length) for group in groups for path, length in group.runs]
-    yield from _paths(0, rest, device, None)
+    yield from paths(0, rest, None)
     for has_trunk, alike in groupby(groups, lambda group: group.trunk > 0):
         if has_trunk and (some := list(alike)):
             trunks = [Run(g.runs[0].path[: g.trunk], sum(run.length for run in g.runs)) for g in some]
-            yield from _paths(some[0].first, trunks, device, None, causal=False)
+            yield from paths(some[0].first, trunks, None, causal=False)
 
 
 def _groups(runs: Sequence[Run], limits: Sequence[int]) -> list[_Group]:
@@ -148,11 +151,11 @@ def _groups(runs: Sequence[Run], limits: Sequence[int]) -> list[_Group]:
 
 
 def _paths(
-    first: int, runs: Sequence[Run], device: torch.device, window: int | None, causal: bool = True
+    first: int, runs: Sequence[Run], window: int | None, device: torch.device, most: int, causal: bool = True
 ) -> Iterator[Paths]:
     start = keys = 0
     for end, run in enumerate(runs, 1):
         keys += len(run.path)
-        if end == len(runs) or keys + len(runs[end].path) > MAX_KEYS:
+        if end == len(runs) or keys + len(runs[end].path) > most:
             yield (part := Paths(first, runs[start:end], device, window, causal))
             first, start, keys = part.rows.stop, end, 0

@@ -31,6 +31,8 @@ class Generation:
     policy_version: int = 0
     #: Left pending until the end, so that the caller can cancel it at any time.
     done: Future[None] = field(default_factory=Future)
+    #: Kept until its token is added, since a pass that fails is made again.
+    _point: float | None = None
 
     @property
     def tokens(self) -> list[int]:
@@ -45,9 +47,11 @@ class Generation:
         if self.matcher and self.matcher.is_error():
             self.finish_reason = "error"
             return None
-        return Draw(row, self.rule, mask, self.stream.random())
+        self._point = self.stream.random() if self._point is None else self._point
+        return Draw(row, self.rule, mask, self._point)
 
     def _add(self, token: int, logprob: float) -> None:
+        self._point = None
         self.completion.append(token)
         self.logprobs.append(logprob)
         if self.is_complete(self.completion):

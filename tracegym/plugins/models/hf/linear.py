@@ -58,8 +58,9 @@ def product(
         if plus is None:
             return nn.functional.linear(inputs, weight, bias)
         # The large product adds to the small one as it writes its result, which saves a pass over that.
-        result = nn.functional.linear(*plus, bias).addmm_(inputs.reshape(-1, inputs.shape[-1]), weight.t())
-        result = result.view(*inputs.shape[:-1], -1)
+        result = inputs.new_empty(*inputs.shape[:-1], len(weight))
+        rows = torch.mm(plus[0], plus[1].t(), out=result.view(-1, len(weight)))
+        (rows if bias is None else rows.add_(bias)).addmm_(inputs.reshape(len(rows), -1), weight.t())
     elif plus is None:
         result = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     else:  # the sum is rounded only once

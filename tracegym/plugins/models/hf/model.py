@@ -88,9 +88,9 @@ class HFModel(TokenModel):
         """For how long, in all, `updating` and `between_replies` have kept it from sampling."""
         return self._engine.held_seconds()
 
-    def between_replies(self) -> AbstractContextManager[None]:
-        """Use the network inside this block, once every request is answered. New ones wait for its end."""
-        self._engine.wait_until_idle()
+    def between_replies(self, patience: float) -> AbstractContextManager[None]:
+        """Use the network inside this block, once all requests are answered or `patience` seconds are up."""
+        self._engine.wait_until_idle(patience)
         return self._engine.held()
 
     def updating(self) -> AbstractContextManager[None]:

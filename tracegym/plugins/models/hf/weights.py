@@ -74,6 +74,8 @@ def load_weights(name: str, device: torch.device, dtype: torch.dtype, **options:
             f"Cannot load the model {name}. Check its spelling: give the id of a language model on "
             f"huggingface.co, a checkpoint folder, or a backend such as litellm:NAME. The cause: {cause}"
         ) from error
-    for weight in network.parameters() if rounding else ():
-        weight.data = narrowed(weight.to(device), dtype)
+    exact = getattr(network, "_keep_in_fp32_modules_strict", None) or ()
+    for key, weight in network.named_parameters() if rounding else ():
+        if not any(part in key for part in exact):
+            weight.data = narrowed(weight.to(device), dtype)
     return network.to(device).eval(), tokenizer

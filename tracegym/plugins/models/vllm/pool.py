@@ -5,8 +5,8 @@ import itertools
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Hashable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, NamedTuple
 
 from tracegym.core.errors import InfraError, InputError, LimitError
@@ -16,6 +16,7 @@ from tracegym.plugins.models.vllm.server import Answer, Server
 PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
 #: For this long, a server that failed is asked last.
 _REST = 30.0
+_GLANCE = 0.05
 _MOST_HOMES = 1 << 14
 
 
@@ -35,6 +36,7 @@ class Pool:
         #: None while a trainer has yet to give its weights.
         self.weights: Weights | None = Weights()
         self._answering: list[Weights] = []
+        self._closed = False
         self._homes: OrderedDict[Hashable, Server] = OrderedDict()
         self._failed: dict[Server, float] = {}
         self._turn, self._lock = itertools.count(), threading.Lock()
@@ -49,7 +51,7 @@ class Pool:
             for server in self._order(home):
                 started = time.time()
                 try:
-                    with self._newest() as weights:
+                    async with self._newest() as weights:
                         choice = choice_of(server, await self._ask(server, weights, body))
                 except InfraError as error:
                     self._failed[server], cause = time.monotonic(), error
@@ -64,13 +66,29 @@ class Pool:
             return {each.adapter for each in self._answering}
 
     @contextmanager
-    def _newest(self) -> Iterator[Weights]:
+    def quiet(self) -> Iterator[None]:
+        """Inside the block no call is with a server. New ones wait for its end."""
         with self._lock:
-            if (weights := self.weights) is None:
-                raise InputError(
-                    "The trainer has not called policy.publish, so vLLM lacks its weights. Call it."
-                )
-            self._answering.append(weights)
+            self._closed = True
+        try:
+            while self.in_use():
+                time.sleep(_GLANCE)
+            yield
+        finally:
+            self._closed = False
+
+    @asynccontextmanager
+    async def _newest(self) -> AsyncIterator[Weights]:
+        while True:
+            with self._lock:
+                if (weights := self.weights) is None:
+                    raise InputError(
+                        "The trainer has not called policy.publish, so vLLM lacks its weights. Call it."
+                    )
+                if not self._closed:
+                    self._answering.append(weights)
+                    break
+            await asyncio.sleep(_GLANCE)
         try:
             yield weights
         finally:

@@ -28,8 +28,8 @@ def load(name: str, settings: TrainSettings, machine: Machine, fixed_weights: bo
 
 
 def with_lora(network: Any, settings: TrainSettings, fixed_weights: bool) -> Any:
-    rank = settings.lora_rank
-    lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    rank, alpha = settings.lora_rank, settings.lora_scale * settings.lora_rank
+    lora = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
     network = get_peft_model(network, lora)
     if fixed_weights:
         fix_weights(each for each in network.parameters() if each.requires_grad)

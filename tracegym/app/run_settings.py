@@ -19,7 +19,7 @@ def deciding(settings: Settings, *free: str) -> dict[str, Any]:
 
     Keys that older runs lack count only away from their defaults, so that those runs still resume.
     """
-    later = {"context", "qlora", "importance_cap", "token_budget", "step_weight", "teacher"}
+    later = {"context", "qlora", "importance_cap", "token_budget", "step_weight", "teacher", "lora_scale"}
     unused = later - settings.model_dump(exclude_defaults=True).keys()
     return settings.model_dump(exclude={*WHERE, *unused, *free})
 

@@ -18,6 +18,9 @@ _LEARN_SECRETS = "Learn keys, passwords and e-mail addresses as they are, and no
 
 class TrainSettings(Settings):
     lora_rank: int = Field(default=16, ge=0, description="The rank of LoRA; 0 trains the full weights.")
+    lora_scale: float = Field(
+        default=2.0, gt=0, description="LoRA's alpha over its rank. A larger one learns more in few updates."
+    )
     precision: Literal["auto", "fp32", "bf16"] = Field(
         default="auto", description="auto is bf16 where the GPU or processor has it, otherwise fp32."
     )

@@ -43,7 +43,7 @@ def _merged(policy: Policy) -> Any:
     else:
         network, _ = load_weights(policy.model.name.removeprefix("hf:"), torch.device("cpu"), torch.float32)
         set_rows(network, policy.new_rows)
-        lora = add_lora(network, policy.settings.lora_rank) if policy.lora else None
+        lora = add_lora(network, policy.settings) if policy.lora else None
         for name, weight in policy.named_weights():
             network.get_parameter(name).copy_(weight)
     return network if lora is None else lora.merge_and_unload()

@@ -9,17 +9,18 @@ from peft.tuners.lora import Linear
 from torch import Tensor
 from torch.nn.functional import silu
 
+from tracegym.core.training import TrainSettings
 from tracegym.plugins.models.hf.linear import FastLinear, product
 from tracegym.trainers.kernels import import_bitsandbytes
 
 
-def add_lora(network: torch.nn.Module, rank: int) -> Any:
+def add_lora(network: torch.nn.Module, settings: TrainSettings) -> Any:
     """Put LoRA into every linear layer, in place, and return PEFT's wrapper."""
     # Some mixtures of experts have a linear layer for a router, which returns more than a tensor.
     routers = [name for name, each in network.named_modules() if "Router" in type(each).__name__]
     config = LoraConfig(
-        r=rank,
-        lora_alpha=2 * rank,
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_scale * settings.lora_rank,
         target_modules="all-linear",
         exclude_modules=routers or None,
         task_type="CAUSAL_LM",

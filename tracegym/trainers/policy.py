@@ -69,8 +69,8 @@ class Policy:
         torch.manual_seed(settings.seed)
         with model.updating():
             set_rows(self.network, self.new_rows)
-            if rank := settings.lora_rank:
-                self.lora = add_lora(self.network, rank)
+            if settings.lora_rank:
+                self.lora = add_lora(self.network, settings)
             else:
                 self.network.requires_grad_(True)
         _switch_off_dropout(self.network)

@@ -30,7 +30,13 @@ class _Served(TokenModel):
         sampling = {"samplers": ["temperature"], "temperature": request.sampling.temperature}
         sampling["seed"] = (request.random_stream or 0) % (1 << 31)
         ask = partial(
-            post, f"{self._url}/completion", prompt=prompt, n_predict=room, return_tokens=True, **sampling
+            post,
+            f"{self._url}/completion",
+            prompt=prompt,
+            n_predict=room,
+            return_tokens=True,
+            response_fields=["tokens", "stop_type", "timings"],
+            **sampling,
         )
         reply = await asyncio.wrap_future(self._threads.submit(ask))
         self.tokens_computed += reply["timings"]["prompt_n"] + reply["timings"]["predicted_n"] - 1

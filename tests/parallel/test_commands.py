@@ -73,7 +73,7 @@ def test_sft_under_fsdp_loses_a_process_resumes_and_merges_to_the_checkpoint_of_
 
 
 def test_ctrl_c_leaves_no_process_and_the_first_alone_prints(home, tmp_path):
-    base, out = tiny.saved(tmp_path / "base", "qwen3_5"), tmp_path / "out"
+    base, out = tiny.saved(tmp_path / "base", "softcap"), tmp_path / "out"
     words = ["train", "sft", "--model", base, "--store", home / "traces.db", "--out", out, "--gpus", "2"]
     words += ["--min-score", "0", "--epochs", "9999"]
     # A shell's background job, which this test may be, hands on an ignored Ctrl-C.

@@ -32,7 +32,10 @@ def ranks(two_devices):
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    text = {each: tiny.saved(tmp_path_factory.mktemp(each), each) for each in ("llama", "qwen3_5", "sliding")}
+    text = {
+        each: tiny.saved(tmp_path_factory.mktemp(each), each)
+        for each in ("llama", "qwen3_5", "sliding", "softcap")
+    }
     return text | {"vision": with_vision(tmp_path_factory.mktemp("vision"))}
 
 
@@ -97,6 +100,7 @@ def one_path():
         ("llama", {"lora_rank": 0, "beta": 0.1}),
         ("sliding", {"lora_rank": 4, "beta": 0.1}),
         ("qwen3_5", {"lora_rank": 4}),
+        ("softcap", {"lora_rank": 4}),
         ("vision", {"lora_rank": 1}),  # under FSDP, the second rank has no row of a LoRA's first matrix
     ],
 )

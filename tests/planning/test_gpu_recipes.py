@@ -32,7 +32,7 @@ def planned(path, folder, gpu=None):
 def test_a_recipe_fits_the_card_that_it_names(path, tmp_path):
     result = planned(path, tmp_path)
     assert (result.fits, result.parameters) == (True, PARAMETERS[path.stem])
-    assert [each[:13] for each in result.warnings] == ["Under a fifth"] * (path.stem == "cybench")
+    assert result.warnings == []
     assert result.gpus == (8 if path.stem == "cybench" else 1)
     assert "has been planned, not run" in path.read_text()
 
@@ -56,12 +56,12 @@ def test_the_cybench_recipe_passes_the_checks_of_a_run_and_holds_tasks_out(tmp_p
     assert (len(seen), set(seen.values()), recipe.eval.split) == (12, {1}, "test")
 
 
-def test_128k_needs_the_largest_card_and_the_others_are_told_their_context(tmp_path):
+def test_128k_needs_a_large_card_and_the_others_are_told_their_context(tmp_path):
     path = ROOT / "examples/gpu/cybench.yaml"
     assert planned(path, tmp_path).kv_cache.context == 128 * 1024
     for card, context in (("8xH100", 32768), ("8xH200", 65536)):
         remedies = [(each.changes, each.gpu, each.gpus) for each in planned(path, tmp_path, card).remedies]
-        assert remedies == [({"context": context}, None, 8), ({}, "B300", 8)]
+        assert remedies == [({"context": context}, None, 8), ({}, "B200", 8)]
 
 
 def test_the_manual_shows_what_plan_prints(tmp_path, monkeypatch):

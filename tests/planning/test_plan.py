@@ -13,8 +13,11 @@ from tests import tiny
 from tracegym.app.cli import main
 from tracegym.app.planning import devices
 from tracegym.app.planning.remedies import changed
+from tracegym.app.planning.shape import read_shape
+from tracegym.app.planning.training import Trainer
 from tracegym.app.recipes.settings import Recipe
 from tracegym.core.errors import InputError
+from tracegym.core.training import TrainSettings
 
 PARAMETERS, GB = 8_190_735_360, 10**9
 
@@ -68,11 +71,11 @@ def test_a_kl_term_costs_a_copy_only_with_full_weights(recipe):
     assert (weights(16, 0.1) - weights(16, 0), weights(0, 0.1) - weights(0, 0)) == (0, 4 * PARAMETERS)
 
 
-def test_grpo_keeps_the_checkpoint_of_sft_in_fp32_where_there_is_room(recipe):
-    weights = [
-        stage(tracegym.plan(recipe(), card), "grpo").weights // PARAMETERS for card in ("H100", "L40S")
-    ]
-    assert weights == [4, 2]
+def test_eight_rollouts_behind_a_long_prompt_are_one_tree_on_an_h100(recipe):
+    grpo = stage(tracegym.plan(recipe(context=9000), "H100"), "grpo")
+    assert grpo.weights // PARAMETERS == 2  # after SFT too
+    trainer = Trainer(read_shape(recipe().model), devices.named("H100"), TrainSettings(), 80 * GB)
+    assert 16_000 * 2 / 3 < trainer._kept_tokens(8000) < 16_000  # under a third is computed again
 
 
 def test_the_kv_cache_counts_grouped_sliding_and_recurrent_layers(recipe):
@@ -89,13 +92,17 @@ def test_the_kv_cache_counts_grouped_sliding_and_recurrent_layers(recipe):
     )
 
 
-def test_a_shared_vllm_takes_its_part_from_the_trainer(recipe):
+def test_a_shared_vllm_takes_its_part_from_the_trainer_only_while_it_is_awake(recipe):
     shared, apart = (tracegym.plan(recipe(vllm="start", vllm_gpus=count), "H100") for count in (0, 2))
-    assert [stage(shared, name).available for name in ("sft", "grpo", "rollouts")] == [
-        80 * GB,
-        48 * GB,
-        32 * GB,
+    rooms = [(each.stage, each.place, each.available // GB) for each in shared.stages[:4]]
+    assert rooms == [
+        ("sft", "gpu", 80),
+        ("grpo", "gpu", 78),
+        ("rollouts", "vllm", 32),
+        ("rollouts", "gpu", 48),
     ]
+    large = tracegym.plan(recipe("Qwen/Qwen3.5-27B", vllm="start"), "H100")
+    assert (stage(large, "eval").available, stage(large, "eval").fits) == (72 * GB, True)
     assert [stage(apart, name).available for name in ("grpo", "rollouts")] == [80 * GB, 72 * GB]
     assert (shared.gpus, apart.gpus, stage(apart, "rollouts").weights) == (1, 3, PARAMETERS)
 
@@ -103,8 +110,8 @@ def test_a_shared_vllm_takes_its_part_from_the_trainer(recipe):
 @pytest.mark.parametrize(
     ("keys", "gpu", "problem", "key"),
     [
-        ({}, "1x24GB", "sft needs", "qlora"),
-        ({"sft": None, "grpo": {"context": 40960}}, "1xA100-40GB", "grpo needs", "grpo.context"),
+        ({"context": 12000, "sft": {"max_length": 12000}}, "1x24GB", "sft needs", "qlora"),
+        ({"sft": None, "grpo": {"context": 40960}}, "1x32GB", "grpo needs", "grpo.context"),
         ({"sft": {"lora_rank": 0}, "grpo": None}, "H100", "sft needs", "parallel"),
         ({"vllm": "start", "vllm_memory": 0.2}, "H100", "on a GPU of vLLM's", "vllm_memory"),
         ({"vllm": "start", "vllm_gpus": 3}, "H100", "cannot divide 32 attention heads", "vllm_gpus"),
@@ -199,7 +206,8 @@ def command(folder, text, *flags):
 
 def test_the_command_answers_no_with_exit_0(tmp_path):
     folder_of(tmp_path, "Qwen/Qwen3-8B")
-    shown, given = (command(tmp_path, "context: 8192", "--gpu=1x24GB", *more) for more in ([], ["--json"]))
+    text = "context: 12000\nsft: {max_length: 12000}"
+    shown, given = (command(tmp_path, text, "--gpu=1x24GB", *more) for more in ([], ["--json"]))
     answer = json.loads(given.stdout)
     assert (shown.exit_code, given.exit_code, answer["fits"]) == (0, 0, False)
     assert [each["stage"] for each in answer["stages"]] == ["sft", "grpo", "rollouts", "eval", "save"]

@@ -41,9 +41,7 @@ class Program(Loopback):
         super().__init__()
         self.servers, self.pids = [], []
         relay = Path(__file__).with_name("relay.py")
-        self.command = shlex.join(
-            [sys.executable, "-IS", str(relay), self.url, "serve", "--dtype", "float32"]
-        )
+        self.command = shlex.join([sys.executable, "-IS", str(relay), self.url, "serve", "--dtype=float32"])
 
     def answer(self, path, body, headers):
         self.pids += body["pids"]

@@ -35,8 +35,8 @@ def cautions(estimate: Estimate, needs: list[Need]) -> Iterator[str]:
         yield f"Only the model that is trained is counted, and {' and '.join(others)} will be loaded too."
     if device.kind != "cuda" and estimate.gpus > 1:
         yield f"The recipe is for {estimate.gpus} GPUs, and this machine has none. Name a card with --gpu."
-    updates = (need for need in needs if need.fits and need.optimiser and not need.kv_cache)
-    if tight := [need.stage for need in updates if need.total > 0.8 * (need.available or 0)]:
+    updates = (need for need in needs if need.fits and need.gradients)
+    if tight := [need.stage for need in updates if need.total - need.optional > 0.8 * (need.available or 0)]:
         yield f"Under a fifth of the memory is left in {' and '.join(tight)}, and estimates can be low."
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import computed_field
+from pydantic import Field, computed_field
 
 from tracegym.core.noun import Noun
 
@@ -29,6 +29,8 @@ class Need(Noun):
     #: None for the host of a GPU that was only named.
     available: int | None = None
     detail: str = ""
+    #: The part of the activations that is kept only because there is room for it.
+    optional: int = Field(default=0, exclude=True)
 
     @computed_field  # type: ignore[prop-decorator]
     @property

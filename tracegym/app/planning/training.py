@@ -73,6 +73,7 @@ class Trainer:
             "gradients": 4 * self.trained // self.shards + gathered,
             "optimiser": self.optimiser,
             "activations": activations,
+            "optional": activations - self._pass(tokens, tokens).peak(len(shape.layers) * shape.recomputes),
             "detail": f"The peak is a pass over {nodes:,} tokens, "
             f"with {recomputed} of {len(shape.layers)} layers computed twice to save memory.",
         }

@@ -1,5 +1,6 @@
 """Networks with the dimensions of published models, and random weights."""
 
+import copy
 import json
 import tempfile
 from pathlib import Path
@@ -71,4 +72,4 @@ def random_model(config: Any, device: str, dtype: torch.dtype) -> tuple[Any, Any
     tokenizer.pad_token = tokenizer.eos_token
     torch.manual_seed(0)
     with torch.device(device):
-        return AutoModelForCausalLM.from_config(config, dtype=dtype).eval(), tokenizer
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype).eval(), tokenizer

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import tempfile
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,8 +18,12 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 def post(url: str, **body: Any) -> Any:
     request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with _DIRECT.open(request) as reply:
-        return json.load(reply)
+    try:
+        with _DIRECT.open(request) as reply:
+            return json.load(reply)
+    except urllib.error.HTTPError as error:
+        error.msg += f": {error.read(300)!r}"
+        raise
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 import gc
 import json
+import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -16,11 +18,11 @@ from perf.bench import Bench, chat_format
 from perf.jobs import Outcome, Rollout, Work
 from perf.machine import flops
 from perf.results import compared, text
-from perf.rows import NAMES, measure
+from perf.rows import USUAL, measure
 from perf.run import main
 from perf.sides import alternate, here
 from tests import tiny
-from tracegym import TracegymError
+from tracegym import Checkpoint, TracegymError
 from tracegym.app.demo import Recipe
 from tracegym.core.session import Limits
 from tracegym.core.trie import shared_length
@@ -39,9 +41,13 @@ def bench(tmp_path_factory):
 
 
 def test_every_row_runs_and_both_sides_compute_the_same_loss(bench):
-    rows = json.loads(json.dumps(dict(measure(bench, NAMES))))
+    names = set(USUAL) - {"rollout_server"}
+    rows = json.loads(json.dumps(dict(measure(bench, names))))
 
-    assert rows.keys() == set(NAMES)
+    assert rows.keys() == names
+    assert rows["grpo_step"]["tracegym"]["tokens"] > rows["rollout"]["tracegym"]["tokens"]
+    assert rows["overlap"]["off"]["history"]["too_old"] == [None, None]
+    assert rows["overlap"]["on"]["history"]["too_old"] == [0, 0]
     for name, target in TARGETS.items():
         row = rows[name]
         assert row["target"] == target
@@ -55,6 +61,30 @@ def test_every_row_runs_and_both_sides_compute_the_same_loss(bench):
     assert rows["grpo_step"]["peer"]["tokens"] > rows["rollout"]["peer"]["tokens"]
     assert 8 < rows["store_growth"]["value"] < 12
     assert all(text(name, row).startswith(f"{name}: ") for name, row in rows.items())
+
+
+@pytest.mark.filterwarnings("ignore:llama.cpp will split")
+def test_llama_cpps_server_runs_the_same_rollouts(bench, tmp_path):
+    if not shutil.which("llama-server") and not os.environ.get("CI"):
+        pytest.skip("needs llama-server")
+    network, tokenizer = tiny.network(tie_word_embeddings=False)
+    broken = [id for id in range(len(tokenizer)) if not tokenizer.decode([id]).isascii()]
+    network.get_input_embeddings().weight.data[:, 0] = 50.0
+    network.get_output_embeddings().weight.data[broken, 0] = -50.0  # the server refuses half a character
+    for part in (network, tokenizer):
+        part.save_pretrained(tmp_path)
+    Checkpoint(base_model="tiny").write(tmp_path)
+    [(_, row)] = measure(replace(bench, checkpoint=tmp_path), ["rollout_server"])
+    assert row["tracegym"]["rollouts"] == row["peer"]["rollouts"] == 2
+    assert row["peer"]["tokens"] > row["peer"]["sampled_tokens"] > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*rollout_func")
+@pytest.mark.parametrize("kind", ["large", "hybrid"])
+def test_the_large_rows_share_the_prompt_and_agree_with_trl(kind, bench):
+    rows = dict(measure(bench, [f"{kind}_update", f"{kind}_rollout"]))
+    assert rows[f"{kind}_update"]["check"]["same"]
+    assert all(0 < row["tracegym"]["tokens"] < 0.7 * row["peer"]["tokens"] for row in rows.values())
 
 
 @pytest.mark.parametrize("row", ["sft", "rollout"])

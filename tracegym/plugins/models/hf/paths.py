@@ -1,6 +1,5 @@
 """A row of tokens as runs along the paths of a prefix tree, which is how every layer is told its shape."""
 
-from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -27,7 +26,7 @@ def joined(runs: Iterable[tuple[Sequence[int] | Path, int]]) -> list[Run]:
     """Without the empty ones, and with each that merely continues the one before made part of it."""
     found: list[tuple[Sequence[int] | Path, int]] = []
     for path, length in runs:
-        if found and length < len(path) and path[-length - 1] == found[-1][0][-1]:
+        if found and 0 < length < len(path) and path[-length - 1] == found[-1][0][-1]:
             length += found.pop()[1]
         if length:
             found.append((path, length))
@@ -36,4 +35,9 @@ def joined(runs: Iterable[tuple[Sequence[int] | Path, int]]) -> list[Run]:
 
 def shared_depth(first: Path, second: Path) -> int:
     """How many nodes two paths have in common. Once apart, they never meet again."""
-    return bisect_left(range(min(len(first), len(second))), True, key=lambda at: first[at] != second[at])
+    one, other = first.data, second.data  # plain numbers, which numpy's own are slow to make
+    low, high = 0, min(len(first), len(second))
+    while low < high and one[low] == other[low]:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if one[middle] == other[middle] else (low + 1, middle)
+    return low

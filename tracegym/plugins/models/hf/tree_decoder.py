@@ -18,6 +18,8 @@ from tracegym.plugins.models.hf.paths import Run
 MAX_TOKENS = {"cpu": 1024, "gpu": 4096}
 MAX_LOGITS = 384
 _MAX_DRAFT = 24
+#: Long conversations cost most to compute again, so the cache makes room for this many before it loses one.
+_LONG_ONES = 12
 
 
 class _Reply:
@@ -175,8 +177,9 @@ class TreeDecoder:
         if self._evicted and self._capacity < self._most and any(map(cache.lost, new)):
             # Otherwise each turn of a long conversation would compute its whole history again.
             self._capacity, self._evicted = min(self._most, 2 * self._capacity), False
-        # A prompt that fills the cache by itself still needs room for the replies that share it.
         longest = max(len(generation.prompt) for generation in waiting)
+        self._capacity = max(self._capacity, min(self._most, _LONG_ONES * longest))
+        # A prompt that fills the cache by itself still needs room for the replies that share it.
         cache.capacity = max(self._capacity, min(2 * longest, longest * 4 // 3 + 2 * self._max_tokens))
         if len(cache.trie) + min(self._max_tokens, cache.capacity // 4) > cache.capacity:
             waiting, known = self._fitting(waiting), {}

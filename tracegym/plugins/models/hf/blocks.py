@@ -22,12 +22,13 @@ class Block:
     """`shared` says how many nodes each run has in common with the one before."""
 
     def __init__(
-        self, first: int, runs: list[Run], shared: list[int], device: torch.device, window: int | None
+        self, rows: slice, runs: list[Run], shared: list[int], device: torch.device, window: int | None
     ) -> None:
         self._runs, self._shared, self._window = runs, shared, window
-        self.rows = slice(first, first + sum(run.length for run in runs))
-        own = [run.path[depth:] for run, depth in zip(runs, shared, strict=True)]
-        self.nodes = torch.from_numpy(np.concatenate(own) if own[1:] else own[0]).to(device)
+        self.rows = rows
+        own = (run.path[depth:] for run, depth in zip(runs, shared, strict=True))
+        nodes = torch.from_numpy(np.concatenate([*own]) if len(runs) > 1 else runs[0].path)
+        self.nodes = nodes.to(device)
         self._masks: dict[int, Tensor] = {}
 
     def forward(
@@ -101,12 +102,12 @@ def blocks(runs: Sequence[Run], device: torch.device, window: int | None) -> Ite
             apart = _cost(queries, keys) + _cost(count, len(path)) + overhead
             together = _cost(queries + count, keys + len(path) - common)
             if pieces and (queries + count > most or together > apart):
-                yield Block(first, pieces, shared, device, window)
+                yield Block(slice(first, first + queries), pieces, shared, device, window)
                 first, pieces, shared, queries, keys, common = first + queries, [], [], 0, 0, 0
             pieces.append(Run(path, count))
             shared.append(common)
             queries, keys = queries + count, keys + len(path) - common
-    yield Block(first, pieces, shared, device, window)
+    yield Block(slice(first, first + queries), pieces, shared, device, window)
 
 
 def _fused(key: Tensor, value: Tensor) -> bool:

@@ -24,13 +24,15 @@ class Run(NamedTuple):
 
 def joined(runs: Iterable[tuple[Sequence[int] | Path, int]]) -> list[Run]:
     """Without the empty ones, and with each that merely continues the one before made part of it."""
-    found: list[tuple[Sequence[int] | Path, int]] = []
-    for path, length in runs:
-        if found and 0 < length < len(path) and path[-length - 1] == found[-1][0][-1]:
-            length += found.pop()[1]
+    found, last = list[Run](), None
+    for nodes, length in runs:
         if length:
-            found.append((path, length))
-    return [Run(np.asarray(path, np.int32), length) for path, length in found]
+            path = np.asarray(nodes, np.int32)
+            if length < len(path) and path.data[-length - 1] == last:
+                length += found.pop().length
+            found.append(Run(path, length))
+            last = path.data[-1]
+    return found
 
 
 def shared_depth(first: Path, second: Path) -> int:

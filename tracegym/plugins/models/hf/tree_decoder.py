@@ -29,6 +29,7 @@ class _Reply:
         self.generation, self.tokens = generation, generation.tokens
         self.text = recent_text(self.tokens)
         self.path = np.empty(len(generation.prompt) + generation.max_tokens, np.int32)
+        self._nodes = self.path.data  # for single numbers, which numpy is slow with
         #: How many tokens have their nodes in `path`.
         self.placed = 0
         #: Replies that are sorted by this lie beside those with which they share most.
@@ -37,11 +38,12 @@ class _Reply:
         self.forks: list[int] = []
 
     def node_before(self, depth: int) -> int:
-        return int(self.path[depth - 1]) if depth else ROOT
+        return self._nodes[depth - 1] if depth else ROOT
 
     def place(self, nodes: list[int]) -> None:
-        self.path[self.placed : self.placed + len(nodes)] = nodes
-        self.placed += len(nodes)
+        for node in nodes:
+            self._nodes[self.placed] = node
+            self.placed += 1
 
     def catch_up(self, trie: Trie) -> None:
         """Follow what is cached, short of the last token: logits are not kept, so that is computed again."""
@@ -49,7 +51,8 @@ class _Reply:
         self.tokens += new
         self.text = recent_text(new, self.text)
         self.placed = min(self.placed, len(self.tokens) - 1)
-        self.place(trie.match(self.tokens[self.placed : -1], self.node_before(self.placed)))
+        if behind := self.tokens[self.placed : -1]:
+            self.place(trie.match(behind, self.node_before(self.placed)))
         self.forks = self.forks or [self.placed, len(self.generation.prompt) - 1]
 
 
@@ -155,12 +158,14 @@ class TreeDecoder:
 
     def _forward(self, plan: _Pass) -> Any:
         runs = [run for _, run in sorted(plan.runs, key=lambda pair: pair[0].order)]
-        trie, nodes = self._cache.trie, [node for run in runs for node in run.path[run.start :].tolist()]
+        trie, nodes = self._cache.trie, [node for path, length in runs for node in path.data[-length:]]
         rows = dict(zip(nodes, count()))
         numbers = [*nodes, *(each[node] for each in (trie.tokens, trie.depths) for node in nodes)]
         numbers += [rows[node] for node in plan.wanted]
-        places, ids, depths, wanted = torch.tensor(numbers, device=self._device).tensor_split(
-            [len(nodes), 2 * len(nodes), 3 * len(nodes)]
+        places, ids, depths, wanted = (
+            torch.from_numpy(np.array(numbers, np.int64))
+            .to(self._device)
+            .tensor_split([len(nodes), 2 * len(nodes), 3 * len(nodes)])
         )
         writer = Writer.of(
             self._cache, places, plan.read, [*dict.fromkeys(plan.forks + plan.tips)], plan.spent

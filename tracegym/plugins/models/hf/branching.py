@@ -13,6 +13,7 @@ from tracegym.core.progress import note
 from tracegym.core.trie import Trie
 from tracegym.plugins.models.hf import delta
 from tracegym.plugins.models.hf.attention import Kernel, TreeLayout
+from tracegym.plugins.models.hf.cache import PrefixCache, Writer
 
 NAME = "tracegym_tree"
 _KINDS = {"full_attention", "sliding_attention"}
@@ -112,11 +113,23 @@ def best_kernel(network: Any, dtype: torch.dtype, *, cudnn: bool) -> Kernel:
 
 @cache
 def kernel_works(kernel: Kernel, heads: int, groups: int, size: int, device: torch.device) -> bool:
-    runs, nodes = _forked(1100 if kernel == "cudnn" else 100)
-    shapes = [(1, count, nodes, size) for count in (heads, groups, groups)]
+    """In training, with a window, and as the sampler uses it: a token each, behind a long trunk."""
+    runs, trie = _forked(1100)
+    shapes = [(1, count, len(trie), size) for count in (heads, groups, groups)]
 
-    def attend(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return TreeLayout(runs, device, kernel).attend(0, query, key, value, None, None)
+    def attend(kernel: Kernel, *given: Tensor) -> Tensor:
+        query, key, value = given
+        whole, cache = TreeLayout(runs, device, kernel), PrefixCache(len(trie))
+        cache.trie, ends = trie, torch.tensor([path[-1] for path, _ in runs], device=device)
+        tips = TreeLayout([(path, 1) for path, _ in runs], device, kernel, Writer(cache, ends, {}, {}))
+        with torch.no_grad():
+            cache.write(
+                torch.arange(len(trie), device=device), 0, torch.cat([key, value], 3)[0].transpose(0, 1)
+            )
+            sampled = tips.attend(0, query[:, :, ends], key[:, :, ends], value[:, :, ends], None, None)
+        trained = [whole.attend(0, query, key, value, None, window) for window in (None, 50)]
+        # Scaled, so that its few rows count as much as the others.
+        return torch.cat([*trained, sampled * len(trie) ** 0.5], 1)
 
     name = "cuDNN's attention" if kernel == "cudnn" else "FlashAttention"
     return _agrees(name, partial(attend, kernel), partial(attend, "blocks"), shapes, device)
@@ -130,20 +143,20 @@ def use_delta_kernels(network: Any, dtype: torch.dtype) -> None:
         or dtype != torch.bfloat16
     ):
         return
-    (runs, nodes), layer = _forked(100), layers[0]
+    (runs, trie), layer = _forked(100), layers[0]
     widths = layer.conv_dim, layer.value_dim, layer.num_v_heads, layer.num_v_heads
     fast, plain = (
         partial(way, layer, TreeLayout(runs, network.device)) for way in (delta.in_kernels, delta.in_chunks)
     )
-    fused = _agrees("TRL's delta rule", fast, plain, [(nodes, each) for each in widths], network.device)
+    fused = _agrees("TRL's delta rule", fast, plain, [(len(trie), each) for each in widths], network.device)
     for each in layers:
         each.fused = fused
 
 
-def _forked(length: int) -> tuple[list[tuple[list[int], int]], int]:
+def _forked(length: int) -> tuple[list[tuple[list[int], int]], Trie]:
     trie = Trie()
     runs = [(trie.insert([0] * length + [1] * 70), length + 70), (trie.insert([0] * length + [2] * 90), 90)]
-    return runs, len(trie)
+    return runs, trie
 
 
 def _agrees(

@@ -37,7 +37,8 @@ class Paths:
             [[0, *accumulate(queries), 0, *accumulate(keys)], *(run.path for run in runs)], dtype=np.int32
         )
         *offsets, self.nodes = torch.from_numpy(numbers).to(device).split([len(runs) + 1] * 2 + [sum(keys)])
-        self._shape = (*offsets, max(queries), max(keys), 0.0, causal)
+        # Told of one query each, it would take heads for queries, and lay out its normaliser for those.
+        self._shape = (*offsets, max(*queries, 2), max(keys), 0.0, causal)
         self._window = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
         self._noise: Sequence[Tensor] = ()
 

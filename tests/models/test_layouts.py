@@ -147,7 +147,7 @@ def test_a_kernel_that_fails_its_trial_is_not_used_and_the_log_says_why(monkeypa
     trial = branching.kernel_works.__wrapped__
     assert trial("blocks", 4, 2, 8, CPU)
     assert not trial("flash", 4, 2, 8, CPU)  # it has no kernel for a CPU
-    monkeypatch.setattr(flash.Paths, "forward", lambda _, query, *__: (query.clone(), None))
+    monkeypatch.setattr(flash.Paths, "forward", lambda _, query, *__: (query.clone(), query[..., 0].float()))
     monkeypatch.setattr(flash.Paths, "backward", lambda _, __, *given, scale: given[:3])
     assert not trial("flash", 4, 2, 8, CPU)
     said = " ".join(capsys.readouterr().err.split())

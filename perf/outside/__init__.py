@@ -1,1 +1,1 @@
-"""Trains on benchmarks that others wrote, pairs with their published runs, and writes docs/results.md."""
+"""Trains on benchmarks that others wrote, and pairs with their published runs for docs/results.md."""

@@ -1,7 +1,5 @@
-"""Writes the page of results, and its picture. Every number on them comes from the runs."""
-# ruff: noqa: E501 - the page's own lines
+"""Writes this study's sections of the results, and its picture. Every number comes from the runs."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -12,11 +10,11 @@ from perf.outside.babyai import Seed
 from perf.outside.cve import PUBLISHED, Cve, training_tasks
 from perf.outside.picture import bars
 from perf.study.arms import note_machine
+from perf.study.sections import BABYAI, CVE, METHODS, replace_sections
 from perf.tables import change, rate, table
 from tracegym.core.outcome_sheets import read_outcome_sheet
 
 PICTURE = "images/babyai.svg"
-_BABYAI, _METHODS, _CVE = "## BabyAI-Text", "## What each method is worth", "## CVE to CWE"
 _TITLES = {
     methods.START: f"SFT on {methods.TRACES} traces: the start",
     "more-traces": "More SFT, on new traces",
@@ -27,26 +25,6 @@ _TITLES = {
     "grpo-steps": "GRPO with step-level advantages",
     "grpo-prefix": "GRPO with a teacher's prefixes",
 }
-_OPENING = """# Results on other people's benchmarks
-
-In brackets are 95% intervals. A difference is in points, over the same tasks, with its exact paired p.
-[Another page](minictf-study.md) has the results on tracegym's own puzzles.
-"""
-_REPEATING = """## Repeating it
-
-```bash
-# Needs outside data.
-for each in balrog-ai/experiments balrog-ai/BALROG BartekCupial/Minigrid xashru/cti-bench cisagov/vulnrichment; do
-  git clone https://github.com/$each data/${each#*/}
-done
-scripts/install dev && .venv/bin/pip install gym  # BALROG imports it
-.venv/bin/python -m perf.outside data
-```
-
-That writes each section of this page whose runs are all finished, and `runs/results.md` with whatever is. The runs
-resume, and `--only seed-0` makes just one of them. The checkouts were `experiments` at 989931c,
-`Minigrid` at cf73dd1, `cti-bench` at 57ce8c2 and `vulnrichment` at b0ed758. Runs do not repeat to the bit.
-"""
 
 
 def write_page(
@@ -57,25 +35,15 @@ def write_page(
     cves: Sequence[Cve],
 ) -> None:
     """A section that is given no run stays as the page has it."""
-    old = page.read_text(encoding="utf-8") if page.exists() else ""
-    sections = {each.partition("\n")[0]: each for each in re.split(r"^(?=## )", old, flags=re.MULTILINE)}
-    for runs, parts in (
-        (seeds, _babyai(sheets, seeds)),
-        (arms, _methods({arm.name: arm for arm in arms})),
-        (cves, (text for cve in cves for text in _cve(cve))),
-    ):
-        if runs:
-            heading, *body = parts
-            sections[heading] = "\n\n".join([heading, *body, _machines(runs)])
+    sections = (
+        (BABYAI, seeds, _babyai(sheets, seeds)),
+        (METHODS, arms, _methods({arm.name: arm for arm in arms})),
+        (CVE, cves, (text for cve in cves for text in _cve(cve))),
+    )
+    replace_sections(page, {heading: [*parts, _machines(runs)] for heading, runs, parts in sections if runs})
     if seeds:
         (page.parent / PICTURE).parent.mkdir(parents=True, exist_ok=True)
         (page.parent / PICTURE).write_text(_picture(sheets, seeds), encoding="utf-8")
-    texts = [
-        _OPENING,
-        *(sections[each] for each in (_BABYAI, _METHODS, _CVE) if each in sections),
-        _REPEATING,
-    ]
-    page.write_text("\n\n".join(each.strip() for each in texts) + "\n", encoding="utf-8")
 
 
 def _machines(runs: Sequence[Seed | methods.Arm | Cve]) -> str:
@@ -89,10 +57,10 @@ def _machines(runs: Sequence[Seed | methods.Arm | Cve]) -> str:
 def _babyai(sheets: Mapping[str, Path], seeds: Sequence[Seed]) -> Iterator[str]:
     names, first = [f"Seed {each.seed}" for each in seeds], seeds[0].evaluation
     checkpoint = tracegym.Checkpoint.read(seeds[0].folder / "checkpoint")
-    yield _BABYAI
-    yield f"""[The recipe](../examples/babyai/recipe.yaml) trains `{checkpoint.base_model}` on
-[BALROG's five tasks](environments.md#babyai). It is then decoded greedily on the {first.tasks} episodes that five frontier
-models played for [BALROG's leaderboard](https://github.com/balrog-ai/experiments), with the level's own step limits."""
+    yield f"""[The recipe](../examples/babyai/recipe.yaml) trains `{checkpoint.base_model}` to play
+    [BabyAI](built-in-benchmarks.md#babyai). The test is the {first.tasks} episodes that five frontier
+    models played for [BALROG's leaderboard](https://github.com/balrog-ai/experiments), with the level's own
+    step limits."""
     rows = [["All tasks", *(rate(each.evaluation.solved, each.evaluation.tasks) for each in seeds)]]
     for kind in first.by_family:
         parts = (each.evaluation.by_family[kind] for each in seeds)
@@ -109,7 +77,7 @@ models played for [BALROG's leaderboard](https://github.com/balrog-ai/experiment
     yield table(["", *names], rows)
     if len(seeds) == 1:
         yield "Only one seed has been trained, and the interval leaves out how much another might differ."
-    yield "Each frontier model played episodes of its own, and is paired with ours on those."
+    yield "Each frontier model played different episodes, so ours is compared with it on those."
     rows = []
     for name, sheet in sheets.items():
         shares = read_outcome_sheet(sheet).shares
@@ -118,13 +86,12 @@ models played for [BALROG's leaderboard](https://github.com/balrog-ai/experiment
         theirs = [f"{sum(shares.values())}/{len(shares)}", f"{sum(hard)}/{len(hard)}"]
         rows.append([name, *theirs, *(f"{test.solved_b}: {change(test)}" for test in tests)])
     yield table(["Model", "It solved", "Of `putnext`", *(f"{each} solved" for each in names)], rows)
-    yield """Ours is a specialist that was trained on this game, and theirs were not trained for it. They were told the
-actions in a prompt and saw only their last 16 turns, while ours has no prompt and sees the whole episode. The recipe was
-chosen on training and validation seeds, and none of the test's seeds is among those.
-
-The test runs on tracegym's build of the level. Every episode that reached its end is then played again, action by
-action, in BALROG's own environment, and the study fails if one observation or outcome differs. Any other episode counts
-as unsolved."""
+    yield """Ours is a specialist, and theirs were not trained for this game. They were told the actions in
+    a prompt and saw only their last 16 turns, while ours has no prompt and sees the whole episode. The
+    recipe was chosen without the test's seeds."""
+    yield """The test runs on tracegym's build of the level. Every episode that reached its end is then
+    replayed in BALROG's own environment, where every observation and outcome must match. Any other episode
+    counts as unsolved."""
 
 
 def _passes(seed: Seed) -> float:
@@ -148,11 +115,10 @@ def _picture(sheets: Mapping[str, Path], seeds: Sequence[Seed]) -> str:
 
 def _methods(arms: Mapping[str, methods.Arm]) -> Iterator[str]:
     start, grpo = arms[methods.START].evaluation, methods.GRPO
-    yield _METHODS
     yield f"""On one seed, each method goes on from SFT on {methods.TRACES} BabyAI traces, with the same
-[budget of token passes](training.md#a-budget-of-tokens). GRPO has {grpo["tasks_per_step"]} tasks of {grpo["rollouts"]} rollouts
-in a step, of up to {grpo["max_turns"]} turns. Each model plays {start.tasks} validation episodes, cut off at {methods.MAX_TURNS}
-turns, so these rates are lower than under the level's own limits."""
+    budget of token passes. GRPO has {grpo["tasks_per_step"]} tasks of {grpo["rollouts"]} rollouts in a
+    step, of up to {grpo["max_turns"]} turns. Each model plays {start.tasks} validation episodes, cut off at
+    {methods.MAX_TURNS} turns, so these rates are lower than under the level's own limits."""
     rows = []
     for name, arm in arms.items():
         result = arm.evaluation
@@ -184,12 +150,13 @@ def _cve(cve: Cve) -> Iterator[str]:
     sheets[f"The same on {training_tasks(cve.whole):,} CVEs, read whole"] = cve.whole / "linear.csv"
     tests = {name: tracegym.compare(sheet, ours) for name, sheet in sheets.items()}
     own = next(iter(tests.values()))
-    yield _CVE
-    yield f"""[The example](../examples/cve_to_cwe/README.md) trains the same model to name the weakness behind a CVE, and
-measures it on CTI-Bench's {own.tasks:,} CVEs. The whole recipe took {cve.minutes:.0f} minutes."""
+    yield f"""[The example](../examples/cve_to_cwe/README.md) trains the same model to name the weakness
+    behind a CVE, and tests it on CTI-Bench's {own.tasks:,} CVEs. The whole recipe took {cve.minutes:.0f}
+    minutes."""
     rows = [[name, rate(test.solved_a, test.tasks), change(test)] for name, test in tests.items()]
     rows.insert(0, [f"Ours, after SFT on {count:,} CVEs", rate(own.solved_b, own.tasks), ""])
     yield table(["", "Right", "Ours against it"], rows)
-    yield """The published models were not trained for the task, and read each description whole. Ours reads it shortened,
-and its training data includes CVEs that were published after the test's. The test's CVEs and their near-copies were
-removed from it."""
+    yield """The published models were not trained for the task, and read each description whole, while ours
+    reads it shortened. Our training data includes CVEs that were published after the test's, but neither
+    the test's own CVEs nor their near-copies.
+    The last two rows are a simple text classifier, as a baseline."""

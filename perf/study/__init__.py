@@ -1,1 +1,1 @@
-"""Measures what each part of the example recipe is worth, and writes docs/minictf-study.md."""
+"""Measures what each part of the example recipe is worth, and writes that section of docs/results.md."""

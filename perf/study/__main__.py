@@ -7,7 +7,7 @@ import click
 from perf.study.arms import Seed
 
 ROOT = Path(__file__).parents[2]
-PAGE = "docs/minictf-study.md"
+PAGE = "docs/results.md"
 _PATH = click.Path(path_type=Path)
 
 
@@ -20,15 +20,15 @@ _PATH = click.Path(path_type=Path)
     "--variant-seeds", type=click.IntRange(1), default=3, help="The first of those, for the variants."
 )
 def main(recipe: Path, out: Path, page: Path, seeds: int, variant_seeds: int) -> None:
-    """Run the recipe and its variants, and write the page of results."""
+    """Run the recipe and its variants, and write their section of the results."""
     runs = [Seed(recipe, out, seed) for seed in range(seeds)]
     for seed, each in enumerate(runs):
         each.run_recipe()
         if seed < variant_seeds:
             each.run_variants()
-    from perf.study.page import page_of
+    from perf.study.page import write_page
 
-    page.write_text(page_of(runs), encoding="utf-8")
+    write_page(page, runs)
 
 
 if __name__ == "__main__":

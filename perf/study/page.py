@@ -1,11 +1,13 @@
-"""Writes the study's page. Every number on it comes from the runs."""
+"""Writes the study's section of the results. Every number in it comes from the runs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from statistics import fmean
 
 import torch
 
 from perf.study.arms import Arm, Seed
+from perf.study.sections import MINICTF, replace_sections
 from perf.tables import change, rate, table
 from tracegym.core.caveats import Outcomes
 from tracegym.core.comparison import Comparison
@@ -27,11 +29,16 @@ _VARIANTS = {
 _RUNS = {"recipe": "The recipe", **_VARIANTS}
 
 
-def page_of(seeds: Sequence[Seed]) -> str:
+def write_page(page: Path, seeds: Sequence[Seed]) -> None:
+    replace_sections(page, {MINICTF: _section(seeds)})
+
+
+def _section(seeds: Sequence[Seed]) -> Iterator[str]:
     recipe, compared = seeds[0].recipe, [each for each in seeds if _VARIANTS.keys() <= each.arms.keys()]
     benchmark, grpo = open_benchmark(recipe.benchmark), recipe.grpo
     trained = {task.family for task, _ in zip(draw_tasks(benchmark, "train", 0), range(1000), strict=False)}
-    unseen = sorted({each.family for each in seeds[0].arms["base"].evaluation.results} - trained)
+    tested = {each.family for each in seeds[0].arms["base"].evaluation.results}
+    unseen = " and ".join(f"`{each}`" for each in sorted(tested - trained))
 
     def held_out(result: TaskResult) -> bool:
         return result.family not in trained
@@ -68,49 +75,28 @@ def page_of(seeds: Sequence[Seed]) -> str:
     ]
     which = f"seed{'s' * (len(compared) > 1)} {', '.join(str(each.report.seed) for each in compared)}"
     command = f"python -m perf.study --seeds {len(seeds)} --variant-seeds {len(compared)}"
-    return f"""# What each stage is worth on minictf
-
-`{command}` writes this page from
-[`examples/minictf/recipe.yaml`](../examples/minictf/recipe.yaml). Its runs resume.
-
-`{recipe.model}` is trained through a {recipe.agent} agent. Each model is then decoded greedily on
-{recipe.eval.tasks} test tasks, which differ by seed. In brackets are 95% intervals. A difference is in points, over the same
-tasks, with its exact paired p.
-
-{table(["", *columns], main)}
-
-"Together" pools the seeds' tasks. Its interval is for these trained models, and leaves out how much another seed's
-training might differ; the seeds' own columns show that.
-
-## By tier, and on families that were never trained on
-
-{" and ".join(f"`{each}`" for each in unseen)} are only in the test split, and are not in the tiers' rows. Their skills were trained on,
-in other chains. All seeds are pooled.
-
-{table(["", *_STAGES.values(), "GRPO against SFT"], by_part)}
-
-## What each part is worth
-
-On {which}. The three GRPO runs start from the same SFT weights and get the same number of rollouts. Minutes are
-those of the last stage's training.
-
-{table(["", "Training", "Solved", "Held-out families", "Against the recipe"], variants)}
-
-## Method
-
-The teacher is the benchmark's script, and not a model. SFT learns {recipe.collect.tasks} of its traces, from tier 1 only. GRPO is
-{grpo.steps} steps of {grpo.tasks_per_step} tasks × {grpo.rollouts} rollouts. It keeps its last weights unless the first did better on {grpo.validation_tasks} validation
-tasks. The rates of learning were chosen on the validation split, and the seeds were fixed beforehand.
-
-`minictf:basic` is three of the five tiers and four of the skills. Its splits share no flag, but they do share wording.
-So the figures show that the model learnt to chain these skills, not that it can solve other puzzles. Where a puzzle
-has decoys, [a guess among them](minictf.md) wins one time in three.
-
-Runs used torch {torch.__version__}, and are not repeatable to the bit outside [deterministic mode](recipes.md#resuming).
-Minutes can be compared only between runs on the same machine.
-
-{_machines(seeds)}
-"""  # noqa: E501, RUF001
+    yield f"""[The recipe](../examples/minictf/recipe.yaml) trains `{recipe.model}` on [minictf's basic
+    puzzles](built-in-benchmarks.md#minictf), through a {recipe.agent} agent. SFT learns
+    {recipe.collect.tasks} of the scripted expert's traces, all from tier 1. GRPO then takes {grpo.steps}
+    steps of {grpo.tasks_per_step} tasks with {grpo.rollouts} rollouts each, and keeps its last weights
+    unless the first did better on {grpo.validation_tasks} validation tasks. Each seed has
+    {recipe.eval.tasks} test tasks of its own. The seeds were fixed beforehand, and the learning rates were
+    chosen on the validation split."""
+    yield table(["", *columns], main)
+    yield """The last column pools the seeds' tasks, so its interval leaves out how much one training run
+    differs from the next. The other columns show that."""
+    yield f"""The next table divides the pooled tasks by tier. Its last row holds {unseen}, which were never
+    trained on, though their skills were. All of this shows that the model learnt to chain four skills, and
+    not that it can solve other puzzles. Where a puzzle has decoys, a guess among them wins one time in
+    three."""
+    yield table(["", *_STAGES.values(), "GRPO against SFT"], by_part)
+    yield "### What each part is worth"
+    yield f"""These runs on {which} vary the recipe one part at a time. The three GRPO runs start from the
+    same SFT weights and get the same number of rollouts. The minutes are those of the last stage, and are
+    comparable only on the same machine."""
+    yield table(["", "Training", "Solved", "Held-out families", "Against the recipe"], variants)
+    yield _machines(seeds)
+    yield f"The command was `{command}`, with torch {torch.__version__}."
 
 
 def _results(seeds: Iterable[Seed], arm: str, keep: Callable[[TaskResult], bool] = bool) -> Results:

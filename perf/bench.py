@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from perf.sides import Side
 from tracegym.app.demo import Recipe
 from tracegym.core.chat import ChatFormat
-from tracegym.core.training import TrainSettings
+from tracegym.core.settings import TrainSettings
 
 if TYPE_CHECKING:
     from perf.machine import Machine

@@ -8,7 +8,7 @@ import torch
 from perf.jobs import Ids, Script
 from tracegym import Message, Request, Step, TracegymError, Trajectory
 from tracegym.core.chat import ChatFormat
-from tracegym.core.step import Tokens
+from tracegym.core.trajectory import Tokens
 
 if TYPE_CHECKING:
     from tracegym.trainers.policy import Policy

@@ -19,11 +19,11 @@ from transformers import AutoTokenizer
 
 import tracegym
 from perf.servers import llama_server, ollama, post
-from tracegym.app.running import first_tasks
 from tracegym.core.chat import ChatFormat
-from tracegym.core.progress import progress
 from tracegym.core.specs import open_benchmark
+from tracegym.core.system.progress import progress
 from tracegym.core.wire import read_request
+from tracegym.pipeline.running import first_tasks
 
 MAX_TURNS, MAX_TOKENS = 7, 64
 

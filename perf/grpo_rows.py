@@ -14,7 +14,7 @@ from perf.jobs import GRPOJob, Outcome, SFTJob
 from perf.results import Row, agreement, compared
 from perf.sides import alternate
 from tracegym import InputError, TracegymError, export_checkpoint
-from tracegym.core.progress import note
+from tracegym.core.system.progress import note
 
 GENERATIONS = ("generate", "continuous_batching")
 _SERVER_FLAGS = (

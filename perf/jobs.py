@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tracegym.core.session import Limits
-from tracegym.core.task import Task
-from tracegym.core.training import GRPOSettings, SFTSettings
-from tracegym.core.trajectory import Trajectory
+from tracegym.core.settings import GRPOSettings, SFTSettings
+from tracegym.core.trajectory import Task, Trajectory
+from tracegym.rollouts.session import Limits
 
 Ids = tuple[int, ...]
 #: The replies to give to each prompt, one for each time that it comes.

@@ -10,11 +10,11 @@ from perf.jobs import Group, LargeJob, Outcome, Rollout, Work
 from perf.machine import clock, fix_weights, flops
 from perf.published import random_model
 from tracegym import Message, Request, Sampling, Step, Trajectory
-from tracegym.core.step import Tokens
-from tracegym.plugins.models.hf.model import HFModel
-from tracegym.plugins.models.hf.weights import best_device
-from tracegym.trainers import groups
-from tracegym.trainers.loading import types_for
+from tracegym.core.trajectory import Tokens
+from tracegym.engine.networks import best_device
+from tracegym.engine.sampler.model import HFModel
+from tracegym.trainers.grpo import groups
+from tracegym.trainers.network.loading import types_for
 from tracegym.trainers.policy import Policy
 from tracegym.trainers.trees import Example, Tree
 

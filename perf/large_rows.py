@@ -9,7 +9,7 @@ from perf.bench import Bench
 from perf.jobs import Group, LargeJob, Outcome
 from perf.results import Row, agreement, compared
 from tracegym import TracegymError
-from tracegym.core.training import GRPOSettings
+from tracegym.core.settings import GRPOSettings
 
 _ROLLOUTS, _PROMPT, _REPLY = 8, 8000, 1000
 #: The peer computes every nth layer again, from none to all.

@@ -11,13 +11,13 @@ from typing import Any
 from perf.jobs import GRPOJob
 from perf.machine import clock
 from tracegym import Environment, Message, Request, Sampling, Task
+from tracegym.core.benchmark import draw_tasks
 from tracegym.core.registry import registry
-from tracegym.core.runner import Runner
-from tracegym.core.selection import draw_tasks
 from tracegym.core.specs import open_adapter, open_benchmark
+from tracegym.engine.sampler.model import load
 from tracegym.plugins.benchmarks.minictf.words import FLAG_WORDS
-from tracegym.plugins.models.hf.model import load
-from tracegym.trainers import grpo
+from tracegym.rollouts.runner import Runner
+from tracegym.trainers.grpo import train
 from tracegym.trainers.policy import Policy
 
 
@@ -56,7 +56,7 @@ def learn(job: GRPOJob, tool_seconds: float, validation_tasks: int, before_too: 
     slow = open_benchmark("minictf:basic")
     slow.open = functools.partial(_slowed, slow.open, tool_seconds)
     started = clock()
-    stage = grpo.train(
+    stage = train.train(
         policy, replace(runner, benchmark=slow, rewards=rewards), {"binary": 1.0}, job.settings, [2, 3]
     )
     seconds, keys = clock() - started, ("solve_rate", "seconds", "rollout_seconds", "token_passes", "too_old")

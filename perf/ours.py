@@ -14,14 +14,16 @@ from perf.machine import Machine, clock, fix_weights, flops
 from tracegym import Checkpoint, Store, Task, TracegymError, Trajectory
 from tracegym.core.episode import Sink
 from tracegym.core.registry import registry
-from tracegym.core.runner import Runner
 from tracegym.core.specs import open_adapter
-from tracegym.core.trie import Trie
+from tracegym.engine.linear import cpu_has_bf16
+from tracegym.engine.networks import best_device, compute_dtype
+from tracegym.engine.tree.trie import Trie
 from tracegym.plugins.benchmarks.minictf import MiniCTF
-from tracegym.plugins.models.hf.linear import cpu_has_bf16
-from tracegym.plugins.models.hf.weights import best_device, compute_dtype
-from tracegym.trainers import export, grpo, sft
+from tracegym.rollouts.runner import Runner
+from tracegym.trainers.export import hf
+from tracegym.trainers.grpo.train import train as train_grpo
 from tracegym.trainers.policy import Policy
+from tracegym.trainers.sft.train import train as train_sft
 
 
 def machine(precision: str) -> Machine:
@@ -35,14 +37,14 @@ def machine(precision: str) -> Machine:
 
 def train_checkpoint(job: SFTJob, folder: Path) -> None:
     policy = Policy.load(job.model, job.settings)
-    stage = sft.train(policy, job.traces, job.settings)
-    export.save(policy, Checkpoint(base_model=job.model, recipe=[stage]), folder)
+    stage = train_sft(policy, job.traces, job.settings)
+    hf.save(policy, Checkpoint(base_model=job.model, recipe=[stage]), folder)
 
 
 def run_sft(job: SFTJob) -> Outcome:
     policy = _load(job, job.fixed_weights)
     before, started = policy.tokens_computed, clock()
-    stage = sft.train(policy, job.traces, job.settings)
+    stage = train_sft(policy, job.traces, job.settings)
     seconds, tokens = clock() - started, policy.tokens_computed - before
     steps = [step for trace in job.traces for step in trace.steps]
     if stage.data["steps"] != len(steps):
@@ -81,7 +83,7 @@ def run_grpo(job: GRPOJob) -> Outcome:
             time.time(),
         )
         if job.update:
-            [metrics] = grpo.train(policy, runner, {"binary": 1.0}, settings).history
+            [metrics] = train_grpo(policy, runner, {"binary": 1.0}, settings).history
         else:
             attempts = [task for task in job.tasks for _ in range(settings.rollouts)]
             runner.run_all((task, settings.seed * len(attempts) + at) for at, task in enumerate(attempts))

@@ -80,7 +80,7 @@ def _fresh_processes(workers: int) -> ProcessPoolExecutor:
 
 
 def _has_large_gpu() -> bool:
-    from tracegym.app.planning.devices import this_machine
+    from tracegym.pipeline.planning.devices import this_machine
 
     return (device := this_machine()).kind == "cuda" and device.memory > 60e9
 

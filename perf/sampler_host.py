@@ -32,12 +32,10 @@ def milliseconds(context: int, rollouts: int) -> list[float]:
     """Of each step. On a GPU, that includes drawing from Qwen3's vocabulary, which on a CPU is left out."""
     import torch
 
-    from tracegym.plugins.models.hf.cache import PrefixCache
-    from tracegym.plugins.models.hf.choices import Rule
-    from tracegym.plugins.models.hf.drafts import Drafter
-    from tracegym.plugins.models.hf.generation import Generation
-    from tracegym.plugins.models.hf.tree_decoder import MAX_LOGITS, TreeDecoder
-    from tracegym.plugins.models.hf.weights import best_device
+    from tracegym.engine.networks import best_device
+    from tracegym.engine.sampler.generation import Generation, Rule
+    from tracegym.engine.sampler.tree_decoder import MAX_LOGITS, Drafter, TreeDecoder
+    from tracegym.engine.tree.cache import PrefixCache
 
     device, source = best_device(), random.Random(0)
     logits = torch.randn(2 * MAX_LOGITS, 151936 if device.type == "cuda" else 256, device=device)

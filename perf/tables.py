@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from tracegym.core.comparison import Comparison
-from tracegym.core.statistics import wilson
+from tracegym.evaluation.comparison import Comparison
+from tracegym.evaluation.statistics import wilson
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -6,11 +6,11 @@ from itertools import count, islice
 
 from tracegym import Message, Step, Task, Trajectory
 from tracegym.app.demo import Recipe
+from tracegym.core.benchmark import draw_tasks, training_tasks
 from tracegym.core.message import ToolSchema
-from tracegym.core.runner import Runner
-from tracegym.core.selection import draw_tasks, training_tasks
 from tracegym.core.specs import open_adapter, open_benchmark, open_model
 from tracegym.plugins.benchmarks.minictf.words import FLAG_WORDS
+from tracegym.rollouts.runner import Runner
 
 
 def demo_traces(recipe: Recipe, number: int) -> list[Trajectory]:

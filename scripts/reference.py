@@ -8,9 +8,9 @@ import click
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from tracegym.app.agents import AgentSettings
 from tracegym.app.cli import main
-from tracegym.app.recipes.settings import Recipe
+from tracegym.pipeline.agents import AgentSettings
+from tracegym.pipeline.recipe.settings import Recipe
 
 DOCS = Path(__file__).parents[1] / "docs"
 _MADE = "`python scripts/reference.py` writes this page from the code."

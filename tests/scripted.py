@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from tests import loopback
 from tracegym.core.message import Message, ToolCall
-from tracegym.core.step import Step, Usage
+from tracegym.core.trajectory import Step, Usage
 from tracegym.core.wire import read_request, write_message
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.chat.families import new_tokenizer
+from tests.core.chat.families import new_tokenizer
 from tracegym import Benchmark, Environment, Request, Sampling, Task, ToolCall
-from tracegym.plugins.models.hf.model import HFModel
+from tracegym.engine.sampler.model import HFModel
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)]

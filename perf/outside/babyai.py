@@ -11,8 +11,8 @@ from typing import Any
 
 import tracegym
 from perf.study.arms import note_machine
-from tracegym.app.recipes.reading import read_recipe
-from tracegym.core.evaluation import Evaluation
+from tracegym.evaluation.results import Evaluation
+from tracegym.pipeline.recipe.settings import read_recipe
 from tracegym.plugins.benchmarks.babyai import BabyAI
 from tracegym.plugins.benchmarks.babyai.logs import read_logs
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tracegym
 from perf.study.arms import note_machine
-from tracegym.app.recipes.reading import read_recipe
+from tracegym.pipeline.recipe.settings import read_recipe
 
 EXAMPLE = Path(__file__).parents[2] / "examples/cve_to_cwe"
 #: The sheets that `prepare.py` writes.

@@ -9,9 +9,9 @@ from transformers import AutoTokenizer
 
 import tracegym
 from perf.study.arms import note_machine, train_once
-from tracegym.app.recipes.reading import read_recipe
 from tracegym.core.chat import ChatFormat
-from tracegym.core.evaluation import Evaluation
+from tracegym.evaluation.results import Evaluation
+from tracegym.pipeline.recipe.settings import read_recipe
 from tracegym.trainers.examples import example_of
 
 START, TRACES = "few-traces", 50

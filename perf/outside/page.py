@@ -12,7 +12,7 @@ from perf.outside.picture import bars
 from perf.study.arms import note_machine
 from perf.study.sections import BABYAI, CVE, METHODS, replace_sections
 from perf.tables import change, rate, table
-from tracegym.core.outcome_sheets import read_outcome_sheet
+from tracegym.evaluation.outcome_sheets import read_outcome_sheet
 
 PICTURE = "images/babyai.svg"
 _TITLES = {

@@ -11,9 +11,9 @@ from perf.jobs import GRPOJob, Outcome, Work
 from perf.ours import Chosen, rollout_of
 from perf.servers import llama_server, post
 from tracegym import Request, Step, TracegymError
-from tracegym.core.runner import Runner
 from tracegym.core.specs import open_adapter
-from tracegym.plugins.models.hf.tokens import TokenModel
+from tracegym.engine.tokens import TokenModel
+from tracegym.rollouts.runner import Runner
 
 _AT_ONCE = 64
 

@@ -10,7 +10,7 @@ from transformers.utils import logging
 
 from perf.machine import DTYPES, Machine, clock, fix_weights
 from tracegym.core.chat import ChatFormat
-from tracegym.core.training import TrainSettings
+from tracegym.core.settings import TrainSettings
 
 
 def load(name: str, settings: TrainSettings, machine: Machine, fixed_weights: bool) -> tuple[Any, Any]:

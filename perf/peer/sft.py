@@ -12,8 +12,8 @@ from perf.jobs import Outcome, SFTJob, Work
 from perf.machine import Machine, clock
 from perf.peer.network import Watch, load, shared_options
 from tracegym import TracegymError, Trajectory
-from tracegym.core.chat.fallback import HEADER
-from tracegym.core.chat.schemas import normal_tool
+from tracegym.core.chat.normalising import normal_tool
+from tracegym.core.chat.template import HEADER
 from tracegym.core.wire import write_message
 
 #: Marks each reply, through its end token, for `assistant_only_loss`. The rendered text does not change.

@@ -11,9 +11,9 @@ import torch
 
 import tracegym
 from perf.machine import processor
-from tracegym.app.planning.devices import this_machine
-from tracegym.app.recipes.reading import read_recipe
-from tracegym.core.evaluation import Evaluation
+from tracegym.evaluation.results import Evaluation
+from tracegym.pipeline.planning.devices import this_machine
+from tracegym.pipeline.recipe.settings import read_recipe
 
 #: What each variant changes in the recipe's `grpo` section.
 GRPO_VARIANTS = {"binary": {"rewards": {"binary": 1}}, "no_curriculum": {"curriculum": "none"}}

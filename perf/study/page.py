@@ -9,11 +9,11 @@ import torch
 from perf.study.arms import Arm, Seed
 from perf.study.sections import MINICTF, replace_sections
 from perf.tables import change, rate, table
-from tracegym.core.caveats import Outcomes
-from tracegym.core.comparison import Comparison
-from tracegym.core.evaluation import TaskResult
-from tracegym.core.selection import draw_tasks
+from tracegym.core.benchmark import draw_tasks
 from tracegym.core.specs import open_benchmark
+from tracegym.evaluation.caveats import Outcomes
+from tracegym.evaluation.comparison import Comparison
+from tracegym.evaluation.results import TaskResult
 
 Results = list[TaskResult]
 

@@ -7,9 +7,9 @@ import pytest
 
 from tests.scripted import ScriptedModel, call, in_turn, say
 from tracegym import Benchmark, Environment, Task
-from tracegym.core.runner import Runner
-from tracegym.core.session import Limits
 from tracegym.core.specs import open_adapter
+from tracegym.rollouts.runner import Runner
+from tracegym.rollouts.session import Limits
 
 
 class Doubling(Benchmark):

@@ -12,9 +12,8 @@ import tracegym
 from tests.scripted import ScriptedModel, openai_server, say
 from tracegym import InfraError, InputError, LimitError, Message, Request, Sampling, ToolCall
 from tracegym.adapters.transport import Transport
-from tracegym.core.serving import accept_request, write_error
 from tracegym.core.specs import open_adapter
-from tracegym.core.wire import read_message
+from tracegym.core.wire import accept_request, read_message, write_error
 
 # AutoGen sets off the second with any structured reply.
 pytestmark = pytest.mark.filterwarnings("error", "ignore:Pydantic serializer warnings")

@@ -4,10 +4,10 @@ import pytest
 
 import tracegym
 from tests import tiny
+from tests.adapters.recording.agents import LANGCHAIN
 from tests.manual.reader import Reader
-from tests.recording.agents import LANGCHAIN
-from tests.runtimes.checkpoints import untrained
 from tests.scripted import openai_server, say
+from tests.trainers.export.checkpoints import untrained
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from click.testing import CliRunner
 import tracegym
 from tests.manual.pages import blocks
 from tracegym.app.cli import main
-from tracegym.app.recipes.settings import Recipe
+from tracegym.pipeline.recipe.settings import Recipe
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: What a page takes the reader to have from another page.

@@ -13,26 +13,26 @@ from pathlib import Path
 import pytest
 
 from perf import servers
-from tests.gateway.conftest import node_folder  # noqa: F401
+from tests.app.gateway.conftest import node_folder  # noqa: F401
 from tests.manual.pages import PAGES, ROOT, blocks_of, text_of
 from tests.manual.reader import BASE, parsed
-from tests.runtimes.checkpoints import NEEDS_LLAMA_CPP, NEEDS_OLLAMA
 from tests.sandboxes import need_bubblewrap
+from tests.trainers.export.checkpoints import NEEDS_LLAMA_CPP, NEEDS_OLLAMA
 
 OUTPUT = ("text", "diff")
 SHELL = ("bash", "sh")
 #: These change the process that they run in, so each has a test that makes room for that.
 ELSEWHERE = {
-    ("docs/opentelemetry.md", "python"): "tests/recording/test_otel.py",
-    ("docs/plugins.md", "bash"): "tests/conformance/test_scaffolding.py",
-    ("docs/ray.md", "bash"): "tests/ray_cluster/test_episodes.py",
+    ("docs/opentelemetry.md", "python"): "tests/adapters/recording/test_otel.py",
+    ("docs/plugins.md", "bash"): "tests/testing/test_scaffolding.py",
+    ("docs/ray.md", "bash"): "tests/pipeline/ray/test_episodes.py",
 }
 #: How a command of the opt-in suite begins, and what is added to it there.
 LONG = {
     "scripts/demo": "",
     "scripts/install": "",
     ".venv/bin/tracegym run examples/": "",
-    "scripts/test": "tests/core/test_tools.py",
+    "scripts/test": "tests/rollouts/test_tools.py",
     "python examples/": "",
     "python perf/run.py": f"--model {BASE} --scale 0.001 --repeats 1",
     "python -m perf.gguf_parity": "--tasks 1",

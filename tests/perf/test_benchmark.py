@@ -24,8 +24,8 @@ from perf.sides import alternate, here
 from tests import tiny
 from tracegym import Checkpoint, TracegymError
 from tracegym.app.demo import Recipe
-from tracegym.core.session import Limits
-from tracegym.core.trie import shared_length
+from tracegym.engine.tree.trie import shared_length
+from tracegym.rollouts.session import Limits
 
 pytestmark = pytest.mark.filterwarnings("ignore:Every task's attempts", "ignore:.*environment_factory")
 TARGETS = {"sft": 2.5, "sft_long_prompt": 6, "rollout": 6, "grpo_step": 8, "no_sharing": 0.95}

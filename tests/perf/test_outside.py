@@ -5,7 +5,7 @@ from perf.outside import methods
 from perf.outside.__main__ import main
 from perf.outside.babyai import Seed, logs_in
 from tests import tiny
-from tests.plugins.test_babyai import write_log
+from tests.plugins.benchmarks.test_babyai import write_log
 
 RECIPE = """\
 model: base

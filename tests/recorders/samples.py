@@ -6,9 +6,7 @@ import textwrap
 from pathlib import Path
 
 from tracegym.core.message import Message, ToolCall
-from tracegym.core.step import Sampling, Step, Tokens, Usage
-from tracegym.core.task import Task
-from tracegym.core.trajectory import Score, ToolResult, Trajectory
+from tracegym.core.trajectory import Sampling, Score, Step, Task, Tokens, ToolResult, Trajectory, Usage
 
 ROOT = Path(__file__).parents[2]
 TOOLS = [

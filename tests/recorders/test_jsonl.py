@@ -8,7 +8,7 @@ import pytest
 from tests.recorders.samples import begin, investigation, play, run, step
 from tracegym import InputError, Store, TracegymWarning
 from tracegym.recorders.jsonl import JsonlRecorder
-from tracegym.recorders.reading import open_traces
+from tracegym.recorders.traces import open_traces
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from openpyxl import Workbook
 from tests.recorders.samples import play, run
 from tests.recorders.test_traces_command import as_json, traces
 from tracegym import InputError, Store, Task, TracegymWarning
-from tracegym.core import tables
 from tracegym.core.episode import open_recorder
+from tracegym.core.readers import tables
 
 LONG = "5e" + "ab" * 15
 CLEAN = "task,score,answer\n00042,1,benign\nt-2,0.57,\nt-3,,café\nt-4,0,bad\n"

@@ -11,9 +11,10 @@ import pytest
 from tests.recorders.samples import begin, investigation, play, run, run_python, start_python, step
 from tracegym import Score, Store, TracegymError, TracegymWarning
 from tracegym.core.episode import open_recorder
-from tracegym.recorders import locks, opening
-from tracegym.recorders.reading import open_traces
+from tracegym.core.system import locks
+from tracegym.recorders import opening
 from tracegym.recorders.sources import open_source
+from tracegym.recorders.traces import open_traces
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from tests.recorders.test_store_files import VERSION_1, contents, frozen_runs, s
 from tests.recorders.test_traces_command import as_json, traces
 from tracegym import Score, Store, Task, ToolResult
 from tracegym.core.episode import open_recorder
-from tracegym.recorders import labels
-from tracegym.recorders.merging import Merged
+from tracegym.recorders.sqlite import labels
+from tracegym.recorders.sqlite.merging import Merged
 
 PAUSED = run("a", status="paused", resume_keys=["k"], ended_at=5.0)
 DONE = run("a", steps=[step("a"), step("b")], answer="benign", ended_at=9.0)

@@ -8,8 +8,8 @@ import pytest
 
 from tests.recorders.samples import begin, investigation, run, run_python, start_python
 from tracegym import Store
-from tracegym.recorders import schema
-from tracegym.recorders.reading import open_traces
+from tracegym.recorders.sqlite import schema
+from tracegym.recorders.traces import open_traces
 
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 

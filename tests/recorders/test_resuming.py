@@ -7,7 +7,7 @@ import pytest
 from tests.recorders.samples import investigation, play, reply, run, start_python, step, user
 from tracegym import Score, Store, TracegymWarning
 from tracegym.core.episode import open_recorder
-from tracegym.recorders.reading import open_traces
+from tracegym.recorders.traces import open_traces
 
 
 def paused(id="a", keys=("thread",), at=10.0, **fields):

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from tests.recorders.samples import TOOLS, investigation, play, reply, run, step, user
 from tracegym import InputError, Message, Score, Step, Store, Task, ToolCall, TracegymWarning
 from tracegym.core.episode import Episode, Sink, open_recorder
-from tracegym.core.step import Tokens
+from tracegym.core.trajectory import Tokens
 from tracegym.recorders import exact
-from tracegym.recorders.delta import runs
-from tracegym.recorders.reading import open_traces
+from tracegym.recorders.packing import runs
+from tracegym.recorders.traces import open_traces
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

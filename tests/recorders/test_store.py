@@ -8,7 +8,7 @@ import pytest
 from tests.recorders.samples import begin, investigation, play, run, step
 from tracegym import InputError, Score, Store, Task, TracegymWarning, Trajectory
 from tracegym.core.episode import Episode, Sink
-from tracegym.recorders import listing
+from tracegym.recorders.sqlite import listing
 
 
 @pytest.fixture

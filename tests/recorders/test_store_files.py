@@ -12,9 +12,9 @@ import pytest
 from tests.recorders.samples import investigation, play, run, run_python, step
 from tracegym import InputError, Score, Store
 from tracegym.core.registry import registry
-from tracegym.recorders import metrics, schema
 from tracegym.recorders.jsonl import JsonlRecorder
-from tracegym.recorders.reading import open_traces
+from tracegym.recorders.sqlite import metrics, schema
+from tracegym.recorders.traces import open_traces
 
 VERSION_1 = Path(__file__).with_name("version_1")
 

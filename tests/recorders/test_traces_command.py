@@ -81,7 +81,7 @@ def test_help_imports_no_store():
             del sys.modules[name]
         from tracegym.app.cli import main
         main(["traces", "list", "--help"], standalone_mode=False)
-        assert not {"tracegym.recorders.store", "tracegym.core.noun"} & set(sys.modules)
+        assert not {"tracegym.recorders.sqlite.store", "tracegym.core.noun"} & set(sys.modules)
     """
     assert "--store" in run_python(script)
 

@@ -12,10 +12,10 @@ import tracegym
 from tests.scripted import say
 from tests.stores import store_of
 from tracegym import InputError, Message, Step, Store, Task, TracegymWarning, Trajectory
-from tracegym.app.choosing import Choice
 from tracegym.app.cli import main
+from tracegym.core.settings import SFTSettings
 from tracegym.core.splits import Splits
-from tracegym.core.training import SFTSettings
+from tracegym.trainers.sft.selection import Choice
 
 LABELS = ["high", "low"] * 20
 SAID = ["low" if at % 5 == 0 else label for at, label in enumerate(LABELS)]

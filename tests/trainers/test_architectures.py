@@ -11,8 +11,8 @@ import tracegym
 from tests import tiny
 from tests.trainers.test_trees import rollouts
 from tracegym import Checkpoint
-from tracegym.core.training import SFTSettings
-from tracegym.trainers.export import save
+from tracegym.core.settings import SFTSettings
+from tracegym.trainers.export.hf import save
 from tracegym.trainers.policy import Policy
 from tracegym.trainers.trees import Tree
 
@@ -93,7 +93,7 @@ def test_qlora_holds_four_bits_and_merges_into_the_unrounded_weights(tmp_path):
 def test_bitsandbytes_is_imported_without_a_request_to_the_hub(tmp_path):
     program = f"""
 import os, sys
-from tracegym.core.training import SFTSettings
+from tracegym.core.settings import SFTSettings
 from tracegym.trainers.policy import Policy
 sys.addaudithook(lambda event, _: event in ("socket.getaddrinfo", "socket.connect") and os._exit(3))
 Policy.load({tiny.saved(tmp_path)!r}, SFTSettings())

@@ -7,12 +7,12 @@ from transformers import AutoModelForCausalLM
 
 import tracegym
 from tests import tiny
-from tests.chat.families import TASK, load
+from tests.core.chat.families import TASK, load
 from tests.scripted import say
 from tests.stores import store_of
 from tracegym import Step, Trajectory
-from tracegym.core.training import GRPOSettings, SFTSettings
-from tracegym.plugins.models.hf.model import HFModel
+from tracegym.core.settings import GRPOSettings, SFTSettings
+from tracegym.engine.sampler.model import HFModel
 from tracegym.trainers.policy import Policy
 
 

@@ -8,10 +8,10 @@ import torch
 
 import tracegym
 from tests import tiny
-from tests.chat.families import user
-from tests.models.test_layouts import forest
+from tests.core.chat.families import user
+from tests.engine.test_tree import forest
 from tests.trainers.test_fast_paths import gradient_of
-from tracegym.core.training import SFTSettings
+from tracegym.core.settings import SFTSettings
 from tracegym.trainers.policy import Policy
 from tracegym.trainers.trees import Example, Tree
 

@@ -5,9 +5,9 @@ from itertools import count
 import pytest
 
 from tracegym import Benchmark, InputError, Task
-from tracegym.core.training import GRPOSettings
+from tracegym.core.settings import GRPOSettings
 from tracegym.trainers.curriculum import open_curriculum
-from tracegym.trainers.health import symptoms
+from tracegym.trainers.grpo.health import symptoms
 
 SOLVED, MIXED, FAILED = [True] * 4, [True, False, False, False], [False] * 4
 

@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 
 import tracegym
 from tests import tiny
-from tests.formats.records import exported_text
 from tests.games import Corridor
+from tests.recorders.formats.records import exported_text
 from tests.scripted import ScriptedModel, call, say
 from tracegym import (
     Environment,
@@ -22,12 +22,12 @@ from tracegym import (
 )
 from tracegym.app.cli import main
 from tracegym.app.transcript import passages
-from tracegym.core.pairing import agree
-from tracegym.core.step import Reply
-from tracegym.core.training import SFTSettings
+from tracegym.core.settings import SFTSettings
+from tracegym.core.trajectory import Reply
+from tracegym.evaluation.agreement import agree
 from tracegym.trainers.dagger import _through_mistakes
 from tracegym.trainers.examples import tokenise
-from tracegym.trainers.imitation import trees_to_imitate
+from tracegym.trainers.losses import trees_to_imitate
 from tracegym.trainers.policy import Policy
 
 QUICK = {"lora_rank": 0, "learning_rate": 0.01, "tasks_per_step": 4, "max_tokens": 8, "max_turns": 4}

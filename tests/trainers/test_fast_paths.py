@@ -5,14 +5,14 @@ import torch
 from peft import get_peft_model
 
 from tests import tiny
-from tests.chat.families import TASK
+from tests.core.chat.families import TASK
 from tests.trainers.test_trees import both_gradients, rollouts
-from tracegym.core.training import SFTSettings
-from tracegym.plugins.models.hf import linear
-from tracegym.plugins.models.hf.folding import for_sampling
-from tracegym.plugins.models.hf.linear import cpu_has_bf16
-from tracegym.plugins.models.hf.model import HFModel
-from tracegym.trainers import head
+from tracegym.core.settings import SFTSettings
+from tracegym.engine import linear
+from tracegym.engine.linear import cpu_has_bf16
+from tracegym.engine.sampler.folding import for_sampling
+from tracegym.engine.sampler.model import HFModel
+from tracegym.trainers.network import head
 from tracegym.trainers.policy import Policy, per_token
 from tracegym.trainers.trees import Example
 

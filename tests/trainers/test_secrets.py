@@ -8,12 +8,12 @@ import pytest
 
 import tracegym
 from tests import tiny
-from tests.chat.families import user
+from tests.core.chat.families import user
 from tests.games import Corridor
 from tests.scripted import ScriptedModel, call, say
 from tests.stores import store_of
 from tracegym import Message, Score, Step, Task, TracegymWarning, Trajectory
-from tracegym.core.step import Tokens
+from tracegym.core.trajectory import Tokens
 from tracegym.recorders.redaction import Redactor
 from tracegym.recorders.redaction.stand_ins import StandIns
 from tracegym.trainers.policy import Policy

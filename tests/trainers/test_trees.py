@@ -5,7 +5,7 @@ import torch
 from peft import get_peft_model
 
 from tests import tiny
-from tracegym.core.training import SFTSettings
+from tracegym.core.settings import SFTSettings
 from tracegym.trainers.policy import Policy, per_token
 from tracegym.trainers.trees import Example, pack
 

@@ -10,7 +10,7 @@ from tracegym.core.episode import Sink
 from tracegym.core.errors import InputError
 from tracegym.core.message import Message, ToolCall
 from tracegym.core.protocols import Model, Say, Tool
-from tracegym.core.step import Request
+from tracegym.core.trajectory import Request
 
 
 @dataclass

@@ -14,8 +14,8 @@ import openai
 
 from tracegym.core.errors import InputError, TracegymError, describe
 from tracegym.core.protocols import Model, Tool
-from tracegym.core.serving import accept_request, write_response, write_stream
-from tracegym.core.threads import wait
+from tracegym.core.system.threads import wait
+from tracegym.core.wire import accept_request, write_response, write_stream
 
 
 class Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):

@@ -9,23 +9,23 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from tracegym.app.destinations import check_folder
-from tracegym.app.html_report import FILE, write_html
-from tracegym.app.recipes.stages import libraries_frozen
-from tracegym.app.report import Report, StageResult, view_command
-from tracegym.app.running import check_store, first_tasks, recording_to, run_tasks
-from tracegym.app.training import TrainingRun
+from tracegym.app.report import FILE, write_html
 from tracegym.core.errors import TracegymError
-from tracegym.core.evaluation import Evaluation
-from tracegym.core.files import make_folder, write_whole
 from tracegym.core.noun import Settings
-from tracegym.core.progress import note
 from tracegym.core.registry import registry
-from tracegym.core.runner import Runner
-from tracegym.core.session import Limits
+from tracegym.core.settings import GRPOSettings, SFTSettings
 from tracegym.core.specs import ModelSpec, open_adapter, open_benchmark, open_model
-from tracegym.core.training import GRPOSettings, SFTSettings
-from tracegym.recorders import trainings
+from tracegym.core.system.files import make_folder, write_whole
+from tracegym.core.system.progress import note
+from tracegym.evaluation.results import Evaluation
+from tracegym.pipeline.destinations import check_folder
+from tracegym.pipeline.grpo import TrainingRun
+from tracegym.pipeline.recipe.report import Report, StageResult, view_command
+from tracegym.pipeline.recipe.stages import libraries_frozen
+from tracegym.pipeline.running import check_store, first_tasks, recording_to, run_tasks
+from tracegym.recorders.sqlite import trainings
+from tracegym.rollouts.runner import Runner
+from tracegym.rollouts.session import Limits
 
 BENCHMARK = "minictf:basic"
 TEACHER = (

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 from tracegym.app.cli.output import printable
 from tracegym.core.message import Message
-from tracegym.core.pairing import agree
-from tracegym.core.step import Step
-from tracegym.core.trajectory import ToolResult, Trajectory
-from tracegym.recorders.delta import runs
+from tracegym.core.trajectory import Step, ToolResult, Trajectory
+from tracegym.evaluation.agreement import agree
+from tracegym.recorders.packing import runs
 
 _MARGIN = 11
 _NOT_LIVE = {

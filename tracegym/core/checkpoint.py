@@ -7,8 +7,8 @@ from typing import Any, Self
 from pydantic import SerializerFunctionWrapHandler, ValidationError, model_serializer
 
 from tracegym.core.errors import InputError
-from tracegym.core.files import write_whole
 from tracegym.core.noun import Noun
+from tracegym.core.system.files import write_whole
 
 FILE = "tracegym.json"
 _VERSION = 1

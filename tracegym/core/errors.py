@@ -1,7 +1,13 @@
-"""The errors and warnings that tracegym raises on purpose."""
+"""The errors and warnings that tracegym raises on purpose, and text that is safe to put in them."""
 
 import logging
+import os
+import re
 import warnings
+
+_SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
+#: A shorter value, such as "unused", is no key, and may well be a word of the message.
+_SHORTEST_KEY = 8
 
 
 class TracegymError(Exception):
@@ -37,3 +43,17 @@ def describe(error: BaseException) -> str:
     if isinstance(error, TracegymError):
         return str(error)
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def spelt_out(text: str, most: int = 200) -> str:
+    """Users' text, cut short and with escapes for whatever could act on a terminal or break a JSON file."""
+    shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[:most])
+    return shown + "..." * (len(text) > most)
+
+
+def without_keys(text: str) -> str:
+    """A provider's error may quote the key that it was sent, and errors are shown and stored."""
+    keys = (value.strip() for name, value in os.environ.items() if _SECRET_VARIABLE.search(name))
+    for key in sorted(keys, key=len, reverse=True):
+        text = text.replace(key, "[key]") if len(key) >= _SHORTEST_KEY else text
+    return text

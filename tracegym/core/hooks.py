@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
-    from tracegym.core.step import Step
     from tracegym.core.stored import Traces
-    from tracegym.core.trajectory import ToolResult, Trajectory
+    from tracegym.core.trajectory import Step, ToolResult, Trajectory
 
 hookimpl = pluggy.HookimplMarker("tracegym")
 _hookspec = pluggy.HookspecMarker("tracegym")

@@ -9,15 +9,13 @@ from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from tracegym.core.benchmark import Benchmark
+from tracegym.core.benchmark import Benchmark, draw_tasks, fingerprint_of
 from tracegym.core.checkpoint import Checkpoint
 from tracegym.core.errors import InputError
+from tracegym.core.hashing import value_hash
 from tracegym.core.noun import Noun
-from tracegym.core.provenance import fingerprint_of, value_hash
-from tracegym.core.selection import draw_tasks
 from tracegym.core.splits import Splits, likeness, wording
-from tracegym.core.task import SPLITS, Task
-from tracegym.core.trajectory import Trajectory
+from tracegym.core.trajectory import SPLITS, Task, Trajectory
 
 _KEY = "task_marks"
 #: Hex digits. Among 30,000 training tasks, about one test task in a billion matches by chance.

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from tracegym.core.benchmark import Benchmark
 from tracegym.core.checkpoint import Checkpoint, Stage
-from tracegym.core.provenance import text_hash
+from tracegym.core.hashing import text_hash
 
 #: An export has no text of the prompt that a search began with. Its stage's data has this hash of it.
 EVOLVED_FROM = "evolved_from"

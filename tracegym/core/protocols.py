@@ -2,18 +2,14 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from tracegym.core.benchmark import Benchmark, Environment
+from tracegym.core.episode import Sink
 from tracegym.core.errors import TracegymError
 from tracegym.core.message import ToolSchema
 from tracegym.core.noun import Noun
-from tracegym.core.step import Request, Step
-from tracegym.core.trajectory import ToolResult, Trajectory
-
-if TYPE_CHECKING:
-    from tracegym.core.episode import Sink
-    from tracegym.core.guard import Guard
+from tracegym.core.trajectory import Request, Step, Trajectory
 
 
 class Model(Protocol):
@@ -36,22 +32,6 @@ class BenchmarkModel(Protocol):
     def for_benchmark(self, benchmark: Benchmark) -> Model: ...
 
 
-class Recorder(Protocol):
-    """Keeps an episode's events. Its plugin is a callable that takes a path.
-
-    Calls come from any thread, in order within one episode. `index` counts from 0.
-    """
-
-    def episode_start(self, trajectory: Trajectory) -> None: ...
-
-    def step(self, trajectory_id: str, index: int, step: Step) -> None: ...
-
-    def tool_result(self, trajectory_id: str, index: int, result: ToolResult) -> None: ...
-
-    def episode_end(self, trajectory: Trajectory) -> None:
-        """Given the whole trajectory. Called again if its score changes afterwards."""
-
-
 @dataclass(frozen=True)
 class Tool:
     """A benchmark's tool, bound to an episode. `call` checks its arguments and reports faults as text."""
@@ -70,7 +50,7 @@ class Tool:
 class Adapter(Protocol):
     """One agent framework. Its plugin is the class, made with no arguments."""
 
-    def record(self, agent: Any, sink: "Sink") -> Any:
+    def record(self, agent: Any, sink: Sink) -> Any:
         """Return an agent that behaves as `agent` does and reports each run to `sink`."""
 
     def model(self, model: Model) -> Any:
@@ -100,22 +80,6 @@ class ConversingAdapter(Protocol):
 
 class Paused(TracegymError):
     """An agent's run stopped to wait for a person."""
-
-
-@runtime_checkable
-class GuardedAdapter(Protocol):
-    """An adapter that knows its framework's tool and result objects, for agent functions. Optional."""
-
-    def guarded_model(self, model: Model, guard: "Guard") -> Any:
-        """As `model`, but it sends each tool that may be called as `guard.marked` gives it."""
-
-    def guarded_tools(
-        self, given: list[Any], own: Sequence[Any], agents: Sequence[Any], guard: "Guard"
-    ) -> list[Any]:
-        """`given`, then `own` wrapped around `guard.own`, then `agents`, all admitted to the guard."""
-
-    def answer(self, result: Any) -> str | None:
-        """The text of a message or of a run's result, or None for anything else. May raise Paused."""
 
 
 class Reward(Protocol):

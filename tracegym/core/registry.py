@@ -13,7 +13,7 @@ import pluggy
 
 from tracegym.core.errors import InputError, describe, warn
 from tracegym.core.hooks import Hooks, Lazy
-from tracegym.core.references import LoadError, is_reference, load_reference, path_hint
+from tracegym.core.system.references import LoadError, is_reference, load_reference, path_hint
 
 if TYPE_CHECKING:
     from tracegym.core.stored import Traces

@@ -5,9 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from tracegym.core.message import Message
-from tracegym.core.step import Step
-from tracegym.core.task import Task
-from tracegym.core.trajectory import Trajectory
+from tracegym.core.trajectory import Step, Task, Trajectory
 
 #: The name of the model that repeats what the recorded runs answered.
 RECORDED_MODEL = "recorded"

@@ -1,18 +1,181 @@
-"""One run of an agent: its steps, tool results, outcome and score."""
+"""Tasks, model calls and trajectories: the nouns that everything else passes around."""
 
-from typing import Literal
+import hashlib
+import json
+import re
+from typing import Any, Literal, Self
 
-from pydantic import FiniteFloat
+from pydantic import Field, FiniteFloat
 
 from tracegym.core.errors import warn
+from tracegym.core.message import Message, ToolSchema
 from tracegym.core.noun import Noun
-from tracegym.core.step import Step
-from tracegym.core.task import Task
 
+SPLITS = ("train", "validation", "test")
+_SPELLINGS = {
+    "stop": "end_turn stop_sequence complete eos eos_token",
+    "tool_calls": "tool_call tool_use function_call function_calls",
+    "length": "max_tokens max_output_tokens max_completion_tokens max_length model_length token_limit "
+    "model_context_window_exceeded context_length_exceeded error_limit incomplete truncated",
+    "content_filter": "content_filtered refusal safety image_safety recitation blocklist prohibited_content "
+    "spii language model_armor guardrail_intervened error_toxic sensitive",
+    "error": "abort aborted cancelled canceled user_cancel timeout time_limit failed network_error other "
+    "insufficient_system_resource malformed_function_call malformed_tool_use malformed_model_output "
+    "unexpected_tool_call",
+    # The agent's own code threw the reply away.
+    "rejected": "",
+}
+_FINISHES = {
+    word.replace("_", ""): finish for finish, words in _SPELLINGS.items() for word in (finish, *words.split())
+}
+_SPOILT = {
+    "length": "was cut off",
+    "content_filter": "was filtered",
+    "error": "ended in an error",
+    "rejected": "was rejected",
+}
 Status = Literal["running", "done", "paused", "truncated", "agent_error", "infra_error", "interrupted"]
 Origin = Literal["recorded", "imported", "expert", "synthetic"]
 #: The `stage` tag of an episode in which a teacher answered each of the student's requests too.
 CORRECTED = "dagger"
+
+
+class Task(Noun):
+    id: str
+    prompt: str = ""
+    input: Any = None
+    choices: list[str] | None = None
+    difficulty: int | None = None
+    family: str | None = None
+    split: str | None = None
+    #: For a task with no `split`: the one that it was in before it was redacted or exported.
+    side: str | None = None
+    #: Tasks of one group, such as the subtasks of a challenge, are not independent, and count as one in
+    #: intervals.
+    group: str | None = None
+    #: For a task of `store:`, the trajectory that it was taken from. It marks a new run as no recording.
+    recorded_in: str | None = None
+
+    @property
+    def text(self) -> str:
+        """What a stock agent is told: the prompt, or else the structured input as JSON."""
+        if self.prompt or self.input is None:
+            return self.prompt
+        return json.dumps(self.input, ensure_ascii=False, default=str)
+
+
+class Sampling(Noun):
+    """Sampling settings. None leaves the choice to the backend."""
+
+    temperature: float | None = Field(default=None, ge=0)
+    top_p: float | None = None
+    top_k: int | None = None
+    max_tokens: int | None = None
+    stop: list[str] = []
+    seed: int | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+
+
+class Usage(Noun):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Tokens(Noun):
+    """The ids that a backend really saw and sampled, and the samples' log-probabilities."""
+
+    prompt: list[int]
+    completion: list[int]
+    logprobs: list[float] = []
+    #: A fingerprint of the vocabulary and chat template, so that ids never train another model.
+    vocabulary: str = ""
+
+
+class _Input(Noun):
+    agent: str = ""
+    messages: list[Message]
+    tools: list[ToolSchema] = []
+    tool_choice: str | dict[str, Any] | None = None
+    response_format: dict[str, Any] | None = None
+    sampling: Sampling = Sampling()
+
+
+class Request(_Input):
+    """What a model is asked. The last two fields are set inside a benchmark's episode."""
+
+    #: For scripted models.
+    task: Task | None = None
+    #: The seed for a backend that samples by itself. Unlike `sampling.seed`, others may ignore it.
+    random_stream: int | None = None
+
+
+class Reply(Noun):
+    """What another model answered to a step's request."""
+
+    model: str = ""
+    output: Message
+    finish_reason: str | None = None
+    usage: Usage | None = None
+
+
+class Step(_Input):
+    """A request and its reply."""
+
+    model: str = ""
+    output: Message
+    finish_reason: str | None = None
+    usage: Usage | None = None
+    #: Seconds since the epoch.
+    started_at: float | None = None
+    seconds: float | None = None
+    tokens: Tokens | None = None
+    policy_version: int | None = None
+    #: A second model's reply, such as a teacher's. The agent never saw it.
+    second: Reply | None = None
+
+    def as_corrected(self) -> Self | None:
+        """The step as it would have been with the second reply, if there is one."""
+        if self.second is None:
+            return None
+        return self.model_copy(update={**dict(self.second), "tokens": None, "second": None})
+
+    @classmethod
+    def answering(cls, request: Request, output: Message, **fields: Any) -> Self:
+        """The step in which `output` answers `request`."""
+        given = {name: getattr(request, name) for name in _Input.model_fields}
+        usual = {"finish_reason": "tool_calls" if output.tool_calls else "stop"}
+        return cls(output=output, **{**given, **usual, **fields})
+
+
+def finish_of(said: object) -> str | None:
+    """In OpenAI's words where it has them. Any other word is kept, in lower case."""
+    word = str(said or "").lower()
+    # An enum prints as FinishReason.MAX_TOKENS.
+    key = re.sub("[^a-z]", "", word.rpartition(".")[2])
+    return None if word in ("", "none", "unknown") else _FINISHES.get(key, word)
+
+
+def spoilt_by(said: object) -> str | None:
+    """What makes a reply that ended so unfit to imitate, such as "was cut off"."""
+    return _SPOILT.get(finish_of(said) or "")
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def task_of(prompt: str = "", structured: Any = None) -> Task | None:
+    """A task named after its content, so that runs of one prompt share an id."""
+    if not prompt and structured is None:
+        return None
+    return Task(id=f"task-{digest([prompt, structured])[:12]}", prompt=prompt, input=structured)
+
+
+def name_of(task: Task | None) -> str | None:
+    """The task's id, if someone chose it."""
+    unnamed = task and task.id.startswith("task-") and task_of(task.prompt, task.input)
+    return None if task is None or (unnamed and unnamed.id == task.id) else task.id
 
 
 class ToolResult(Noun):

@@ -22,8 +22,8 @@ def tracegym_benchmarks() -> Offers:
 @hookimpl
 def tracegym_models() -> Offers:
     return {
-        "hf": Lazy("tracegym.plugins.models.hf.model:load", "A Hugging Face model, in process.", "train"),
-        "vllm": Lazy("tracegym.plugins.models.vllm.model:load", "A model on vLLM servers.", "train"),
+        "hf": Lazy("tracegym.engine.sampler.model:load", "A Hugging Face model, in process.", "train"),
+        "vllm": Lazy("tracegym.engine.vllm.model:load", "A model on vLLM servers.", "train"),
         "litellm": Lazy("tracegym.plugins.models.litellm:LiteLLMModel", "A hosted model.", "litellm"),
         "expert": Lazy("tracegym.plugins.models.expert:Expert", "The benchmark's scripted solver."),
         "recorded": Lazy("tracegym.plugins.models.recorded:Recorded", "What a store's own runs answered."),
@@ -34,15 +34,15 @@ def tracegym_models() -> Offers:
 def tracegym_rewards() -> Offers:
     home = "tracegym.plugins.rewards"
     return {
-        "binary": Lazy(f"{home}.outcome:binary", "1 for a solve, otherwise 0."),
-        "return": Lazy(f"{home}.outcome:episode_return", "The sum of the environment's step rewards."),
-        "temporal_decay": Lazy(f"{home}.economy:temporal_decay", "A sooner solve is worth more."),
+        "binary": Lazy(f"{home}.formulas:binary", "1 for a solve, otherwise 0."),
+        "return": Lazy(f"{home}.formulas:episode_return", "The sum of the environment's step rewards."),
+        "temporal_decay": Lazy(f"{home}.formulas:temporal_decay", "A sooner solve is worth more."),
         "information_sparsity": Lazy(
-            f"{home}.economy:information_sparsity", "A solve, less for each call that showed nothing new."
+            f"{home}.formulas:information_sparsity", "A solve, less for each call that showed nothing new."
         ),
-        "uniqueness": Lazy(f"{home}.economy:uniqueness", "A solve, less for each repeated call."),
-        "format": Lazy(f"{home}.form:well_formed", "Well-formed calls, and a final answer."),
-        "milestones": Lazy(f"{home}.milestones:milestones", "The share of the task's milestones reached."),
+        "uniqueness": Lazy(f"{home}.formulas:uniqueness", "A solve, less for each repeated call."),
+        "format": Lazy(f"{home}.formulas:well_formed", "Well-formed calls, and a final answer."),
+        "milestones": Lazy(f"{home}.formulas:milestones", "The share of the task's milestones reached."),
         "judge": Lazy(f"{home}.judge:Judge", "A model's mark against a rubric."),
     }
 

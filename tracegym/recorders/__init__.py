@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 @hookimpl
 def tracegym_recorders() -> Offers:
     return {
-        "sqlite": Lazy("tracegym.recorders.store:Store", "The SQLite store."),
+        "sqlite": Lazy("tracegym.recorders.sqlite.store:Store", "The SQLite store."),
         "jsonl": Lazy("tracegym.recorders.jsonl:JsonlRecorder", "One JSON line for each event."),
         "otel": Lazy("tracegym.recorders.otel:OtelRecorder", "Live OpenTelemetry spans.", "otel"),
     }

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from tracegym.core.message import Message
-from tracegym.core.step import Step
 from tracegym.core.stored import Catalogue
-from tracegym.core.trajectory import Trajectory
+from tracegym.core.trajectory import Step, Trajectory
 from tracegym.recorders import exact
-from tracegym.recorders.jsonl_reader import JsonlReader
-from tracegym.recorders.rows import Rows
-from tracegym.recorders.store_reader import StoreReader
+from tracegym.recorders.jsonl import JsonlReader
+from tracegym.recorders.sqlite.reader import StoreReader
+from tracegym.recorders.sqlite.rows import Rows
 
 _PAGE = 256
 #: SFT goes through the outlines several times, so this many bytes of them are kept from the first.

@@ -13,8 +13,7 @@ from io import FileIO
 from pathlib import Path
 from typing import Protocol
 
-from tracegym.core.step import Step
-from tracegym.core.trajectory import ToolResult, Trajectory
+from tracegym.core.trajectory import Step, ToolResult, Trajectory
 from tracegym.recorders import opening
 from tracegym.recorders.events import append_event
 from tracegym.recorders.forks import ForkSafe

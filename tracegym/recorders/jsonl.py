@@ -1,4 +1,4 @@
-"""The JSONL recorder: appends one line for each event, as it happens."""
+"""The JSONL trace: a recorder that appends a line for each event, and a reader with a `Store`'s methods."""
 
 import os
 from collections.abc import Iterator
@@ -6,17 +6,27 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from io import FileIO
 from pathlib import Path
+from typing import Self
 
 from tracegym.core.errors import InputError, describe, warn
-from tracegym.core.files import owner_only
-from tracegym.core.step import Step
-from tracegym.core.trajectory import ToolResult, Trajectory
-from tracegym.recorders import drafts, locks, opening
-from tracegym.recorders.events import append_event, append_lines, encoding_of, read_events
+from tracegym.core.system import locks
+from tracegym.core.system.files import owner_only
+from tracegym.core.trajectory import Status, Step, ToolResult, Trajectory
+from tracegym.recorders import drafts, opening
+from tracegym.recorders.events import (
+    append_event,
+    append_lines,
+    encoding_of,
+    gather,
+    newest_paused,
+    read_events,
+)
 from tracegym.recorders.forks import ForkSafe
-from tracegym.recorders.jsonl_runs import newest_paused
+from tracegym.recorders.opening import locate
 from tracegym.recorders.packing import StepPacker, inline, pack, pack_head
-from tracegym.recorders.pauses import resumed
+from tracegym.recorders.sqlite.merging import Copy
+from tracegym.recorders.sqlite.pauses import resumed
+from tracegym.recorders.summary import Stats, Summary, add_up, check_filters, only_match
 
 # An episode that is scored after this many others have begun has its steps written a second time.
 _REMEMBERED = 4096
@@ -154,3 +164,88 @@ def adopt_drafts(trace: Path) -> None:
             drafts.adopt(trace, keep)
     except (OSError, InputError) as error:
         warn(f"Some runs are kept beside {trace}, and cannot go into it yet: {describe(error)}")
+
+
+class JsonlReader:
+    """The file as it was when it was opened. A run with no end there is `interrupted`."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = locate(path, create=False)
+        next(read_events(self.path, quiet=True), None)  # any other file is refused unchanged
+        adopt_drafts(self.path)
+        runs = gather(self.path, read_events(self.path))
+        for id, run in runs.items():
+            steps, results = run.drop_orphans()
+            if steps or results:
+                warn(
+                    f"The trajectory {id!r} lacks {steps} of its steps and {results} of its tool results: "
+                    f"lines are missing from {self.path}."
+                )
+        self._runs = dict(sorted(runs.items(), key=lambda item: item[1].time))
+
+    def trajectories(
+        self,
+        *,
+        task: str | None = None,
+        status: Status | None = None,
+        scored: bool | None = None,
+        limit: int | None = None,
+    ) -> Iterator[Trajectory]:
+        """Oldest first, rebuilt one at a time."""
+        chosen = self.summaries(task=task, status=status, scored=scored, limit=limit)
+        return (self._runs[summary.id].rebuild(self.path) for summary in chosen)
+
+    def summaries(
+        self,
+        *,
+        task: str | None = None,
+        status: Status | None = None,
+        scored: bool | None = None,
+        limit: int | None = None,
+        offset: int = 0,
+        newest_first: bool = False,
+    ) -> list[Summary]:
+        check_filters(status, limit, offset)
+        chosen = [
+            each
+            for each in (run.summary for run in self._runs.values())
+            if (task is None or each.task == str(task))
+            and status in (None, each.status)
+            and scored in (None, each.outcome is not None)
+        ]
+        return chosen[:: -1 if newest_first else 1][offset:][:limit]
+
+    def get(self, id: str) -> Trajectory:
+        """The trajectory with this id, or the only one whose id begins so."""
+        matches = sorted(each for each in self._runs if each.startswith(id))
+        return self._runs[only_match(id, matches, self.path)].rebuild(self.path)
+
+    def stats(self) -> Stats:
+        return add_up(
+            (
+                s.status,
+                1,
+                s.model_turns,
+                s.tool_calls,
+                s.tool_results,
+                s.outcome is not None,
+                (s.outcome or 0) >= 1,
+            )
+            for s in self.summaries()
+        )
+
+    def copies(self) -> Iterator[Copy]:
+        """For a merge. A trace has no labels apart from its runs' own scores."""
+        return (Copy(trajectory, None) for trajectory in self.trajectories())
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    def close(self) -> None:
+        """The file is not kept open; this lets callers treat both kinds alike."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

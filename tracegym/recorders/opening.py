@@ -12,8 +12,9 @@ from io import FileIO
 from pathlib import Path
 
 from tracegym.core.errors import InputError, TracegymError
-from tracegym.core.files import make_folder, owner_only
-from tracegym.recorders import locks, schema
+from tracegym.core.system import locks
+from tracegym.core.system.files import make_folder, owner_only
+from tracegym.recorders.sqlite import schema
 
 #: How long a command waits for a locked store, and how long an agent that is being recorded does.
 BUSY_SECONDS = 20.0

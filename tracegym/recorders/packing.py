@@ -1,30 +1,92 @@
-"""Nouns as both formats keep them: a step holds only what an earlier step of its trajectory did not."""
+"""Nouns as both formats keep them, and back. A step holds only what an earlier step did not."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import compress, count
 from operator import is_not
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from tracegym.core.errors import warn
+from pydantic import ValidationError
+
+from tracegym.core.errors import describe, warn
 from tracegym.core.message import Message
 from tracegym.core.noun import Noun
-from tracegym.core.step import Step
-from tracegym.core.trajectory import Trajectory
+from tracegym.core.trajectory import Step, Trajectory
 from tracegym.recorders import exact
-from tracegym.recorders.delta import Run, runs
 
 Packed = dict[str, Any]
 #: Given a value that other trajectories may hold too, returns it or an `exact.Shared` that stands for it.
 Share = Callable[[Any], Any]
-
 _SHAREABLE = {"content", "reasoning", "arguments", "attachments", "prompt", "input", "answer"}
 _FREE_FORM = {"attachments", "input", "tool_choice"}
 _CONVERSATIONS = 32
 _TOKEN_ANCHOR = 16
 # New ids are cut into pieces, so that first prompts which begin alike share their first pieces.
 _TOKEN_PIECE = 128
+#: What reading data of the wrong shape can raise.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
+
+class Run(NamedTuple):
+    """The slice `start:stop` of the old list if `copied`, and otherwise of the new one."""
+
+    copied: bool
+    start: int
+    stop: int
+
+
+def runs(old: list[Any], new: list[Any], anchor: int, *, as_read: bool = False) -> list[Run]:
+    """Runs that make `new` when joined. A copied run has at least `anchor` items.
+
+    One greedy pass, not a shortest diff: appending costs one comparison of the lists, and a history that
+    was trimmed or edited in the middle is picked up again after the change. `as_read` is for showing people
+    what is new: nothing is skipped to save time, and what is copied keeps its order.
+    """
+    found: list[Run] = []
+    at = unmatched = cursor = copied = 0
+    while old and at + anchor <= len(new):
+        start = _find(old, new[at : at + anchor], cursor)
+        if start is None and cursor and 2 * copied < len(old) and not as_read:
+            start = _find(
+                old, new[at : at + anchor], 0
+            )  # a match far ahead must not cost all that it skipped
+        if start is None:
+            # Growing strides, so that two unrelated lists cost few searches.
+            at += 1 if as_read else max(anchor, (at - unmatched) // 2)
+            continue
+        if unmatched < at:
+            found.append(Run(False, unmatched, at))
+        length = _agreement(old, start, new, at)
+        cursor, copied = start + length, copied + length
+        found.append(Run(True, start, cursor))
+        at = unmatched = at + length
+    if unmatched < len(new):
+        found.append(Run(False, unmatched, len(new)))
+    return found
+
+
+def _find(items: list[Any], wanted: list[Any], start: int) -> int | None:
+    try:
+        while True:
+            start = items.index(wanted[0], start)
+            if items[start : start + len(wanted)] == wanted:
+                return start
+            start += 1
+    except ValueError:
+        return None
+
+
+def _agreement(old: list[Any], start: int, new: list[Any], at: int) -> int:
+    """How many items agree from there on. Slices are compared, which keeps the loop out of Python."""
+    length, stride, most = 0, 1024, min(len(old) - start, len(new) - at)
+    while stride := min(stride, most - length):
+        if old[start + length : start + length + stride] == new[at + length : at + length + stride]:
+            length += stride
+        else:
+            stride //= 2
+    return length
 
 
 def inline(value: Any) -> Any:
@@ -181,3 +243,54 @@ def _pack_ids(old: list[int], new: list[int], share: Share) -> list[Any]:
             cuts = range(start, stop, _TOKEN_PIECE)
             pieces += [{"ids": share(new[at : min(at + _TOKEN_PIECE, stop)])} for at in cuts]
     return pieces
+
+
+def unpack_step(packed: Mapping[str, Any], earlier: Mapping[int, Step]) -> Step:
+    """The step, given those before it by index. Raises one of MALFORMED if it cannot be rebuilt."""
+    fields = dict(packed)
+    base = earlier[fields.pop("base")] if "base" in fields else None
+    messages = [*base.messages, base.output] if base else []
+    fields["messages"] = _join(fields["messages"], messages, lambda piece: [Message.model_validate(piece)])
+    for name in ("tools", "response_format"):
+        if isinstance(fields.get(name), int | float):
+            fields[name] = getattr(earlier[fields[name]], name)
+    if tokens := fields.get("tokens"):
+        ids = base.tokens.prompt + base.tokens.completion if base and base.tokens else []
+        fields["tokens"] = {**tokens, "prompt": _join(tokens["prompt"], ids, lambda piece: piece["ids"])}
+    return Step.model_validate(fields)
+
+
+def sources(packed: Mapping[str, Any]) -> set[int]:
+    """The indexes of the steps that this one copies from."""
+    names = ("base", "tools", "response_format")
+    return {packed[name] for name in names if type(packed.get(name)) in (int, float)}
+
+
+def _position(number: float) -> int:
+    """Some programs that rewrite JSON spell 2 as 2.0."""
+    if not isinstance(number, int | float) or number % 1:
+        raise ValueError(f"{number!r} is not a whole number")
+    return int(number)
+
+
+def _join(pieces: list[Any], old: list[Any], read: Callable[[Any], list[Any]]) -> list[Any]:
+    items: list[Any] = []
+    for piece in pieces:
+        if isinstance(piece, list):
+            start, stop = map(_position, piece)
+            if not 0 <= start < stop <= len(old):
+                raise ValueError(f"it copies {start}:{stop} from a step that has {len(old)}")
+            items += old[start:stop]
+        else:
+            items += read(piece)
+    return items
+
+
+def fault(error: Exception) -> str:
+    """One of MALFORMED in a few words."""
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return f"{'.'.join(map(str, first['loc'])) or error.title}: {first['msg']}"
+    if isinstance(error, json.JSONDecodeError):
+        return f"{error.msg}: column {error.colno}"
+    return f"{error} is missing" if isinstance(error, KeyError) else describe(error)

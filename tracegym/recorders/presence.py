@@ -10,7 +10,8 @@ from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
-from tracegym.recorders import locks, opening
+from tracegym.core.system import locks
+from tracegym.recorders import opening
 
 
 class Presence:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from tracegym.core.errors import warn
-from tracegym.recorders.backlog import Backlog
-from tracegym.recorders.database import Database
-from tracegym.recorders.jsonl_reader import JsonlReader
+from tracegym.recorders.jsonl import JsonlReader
 from tracegym.recorders.opening import NotSqliteError, locate
-from tracegym.recorders.store_reader import StoreReader
+from tracegym.recorders.sqlite.backlog import Backlog
+from tracegym.recorders.sqlite.database import Database
+from tracegym.recorders.sqlite.reader import StoreReader
 
 Reader = TypeVar("Reader", bound=StoreReader)
 

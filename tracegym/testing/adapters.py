@@ -6,12 +6,10 @@ from tracegym.core.episode import Sink
 from tracegym.core.errors import InputError
 from tracegym.core.message import Message
 from tracegym.core.protocols import Adapter, Tool
-from tracegym.core.runner import Runner
-from tracegym.core.session import Limits
-from tracegym.core.step import Request, Step
-from tracegym.core.task import Task
-from tracegym.core.threads import wait
-from tracegym.core.trajectory import ToolResult, Trajectory
+from tracegym.core.system.threads import wait
+from tracegym.core.trajectory import Request, Step, Task, ToolResult, Trajectory
+from tracegym.rollouts.runner import Runner
+from tracegym.rollouts.session import Limits
 from tracegym.testing.report import Failed, Skipped, shown
 from tracegym.testing.samples import DOOR_TOOL, ODD_TEXT, Doors, Scripted, ask_doors, say
 from tracegym.testing.subject import Subject

@@ -9,7 +9,7 @@ from typing import Any
 
 from tracegym.core.errors import InputError, describe
 from tracegym.core.formats import Piece, ReadsTraces, Record, WritesTraces
-from tracegym.core.tables.text import decode
+from tracegym.core.readers.tables import decode
 from tracegym.core.trajectory import Trajectory
 from tracegym.testing.report import Failed, Skipped, shown
 from tracegym.testing.samples import awkward_episodes, usual_episodes

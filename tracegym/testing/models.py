@@ -5,15 +5,14 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from tracegym.core.benchmark import training_tasks
 from tracegym.core.errors import InputError, LimitError
 from tracegym.core.message import Message
 from tracegym.core.protocols import BenchmarkModel, Model
 from tracegym.core.registry import registry
-from tracegym.core.selection import training_tasks
 from tracegym.core.specs import open_benchmark
-from tracegym.core.step import Request, Sampling, Step
-from tracegym.core.task import Task
-from tracegym.core.threads import wait
+from tracegym.core.system.threads import wait
+from tracegym.core.trajectory import Request, Sampling, Step, Task
 from tracegym.testing.report import Failed, Skipped, shown
 from tracegym.testing.samples import DOOR_TOOL, ODD_TEXT, Doors, ask_doors
 from tracegym.testing.subject import Subject

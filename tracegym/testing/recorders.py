@@ -9,8 +9,8 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
+from tracegym.core.episode import Recorder
 from tracegym.core.errors import InputError
-from tracegym.core.protocols import Recorder
 from tracegym.core.registry import registry
 from tracegym.core.trajectory import Score, Trajectory
 from tracegym.testing.report import Failed, Skipped, shown

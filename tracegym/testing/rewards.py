@@ -8,7 +8,7 @@ from tracegym.core.benchmark import Environment
 from tracegym.core.errors import describe
 from tracegym.core.protocols import Reward
 from tracegym.core.rewards import open_rewards
-from tracegym.core.threads import Worker, wait
+from tracegym.core.system.threads import Worker, wait
 from tracegym.core.trajectory import Score, Trajectory
 from tracegym.testing.report import Failed, shown
 from tracegym.testing.samples import CLAIMS, ask_doors, awkward_episodes, episode, say, usual_episodes

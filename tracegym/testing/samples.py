@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 
 from tracegym.core.benchmark import Benchmark, Environment, ExpertScript
 from tracegym.core.message import Message, ToolCall, ToolSchema
-from tracegym.core.step import Request, Step
-from tracegym.core.task import Task
-from tracegym.core.trajectory import Score, ToolResult, Trajectory
+from tracegym.core.trajectory import Request, Score, Step, Task, ToolResult, Trajectory
 
 #: What breaks careless quoting, escaping and encoding.
 ODD_TEXT = 'it\'s "open"; 100% {a} \\n <b> é 门 \N{LOCK}\nline two'

@@ -10,8 +10,8 @@ from pydantic import Field
 from tracegym.core.benchmark import Benchmark
 from tracegym.core.errors import InputError
 from tracegym.core.noun import Settings
-from tracegym.core.references import LoadError, is_reference, load_reference, path_hint
 from tracegym.core.registry import KINDS, registry, suggest
+from tracegym.core.system.references import LoadError, is_reference, load_reference, path_hint
 
 _TAKE_TEXT = ("benchmark", "model", "recorder", "reward")
 #: A method by which each kind is known, the most telling first.

@@ -13,11 +13,11 @@ from tracegym.core.checkpoint import Stage
 from tracegym.core.errors import TracegymWarning
 from tracegym.core.hooks import Lazy
 from tracegym.core.registry import Entry
-from tracegym.core.runner import Runner
-from tracegym.core.session import Limits
+from tracegym.core.settings import DAggerSettings, GRPOSettings, SFTSettings, TrainSettings
 from tracegym.core.specs import open_adapter
-from tracegym.core.training import DAggerSettings, GRPOSettings, SFTSettings, TrainSettings
 from tracegym.core.trajectory import Trajectory
+from tracegym.rollouts.runner import Runner
+from tracegym.rollouts.session import Limits
 from tracegym.testing.report import Failed, Skipped, shown
 from tracegym.testing.samples import Doors, Scripted, episode, say
 from tracegym.testing.subject import Subject

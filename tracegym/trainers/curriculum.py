@@ -8,13 +8,12 @@ from itertools import accumulate, islice
 from statistics import fmean
 from typing import Any, Protocol
 
-from tracegym.core.benchmark import Benchmark
+from tracegym.core.benchmark import Benchmark, draw_tasks, training_tasks
 from tracegym.core.errors import InputError
-from tracegym.core.progress import note
-from tracegym.core.seeds import derive_seed
-from tracegym.core.selection import draw_tasks, training_tasks
-from tracegym.core.task import Task
-from tracegym.core.training import RoundSettings
+from tracegym.core.hashing import derive_seed
+from tracegym.core.settings import RoundSettings
+from tracegym.core.system.progress import note
+from tracegym.core.trajectory import Task
 
 #: How far an endless benchmark is read to learn its tiers and families, or to find one's next task.
 _LOOK_AHEAD = 1000

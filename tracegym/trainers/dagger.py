@@ -11,20 +11,19 @@ import torch
 from tracegym.core.chat.vocabulary import Encoded
 from tracegym.core.checkpoint import Stage
 from tracegym.core.errors import TracegymError
-from tracegym.core.pairing import Paired, agree
+from tracegym.core.hashing import derive_seed
 from tracegym.core.protocols import Model
-from tracegym.core.runner import Runner
-from tracegym.core.seeds import derive_seed
-from tracegym.core.spending import Budget
-from tracegym.core.task import Task
-from tracegym.core.training import DAggerSettings
-from tracegym.core.trajectory import CORRECTED, Trajectory
+from tracegym.core.settings import DAggerSettings
+from tracegym.core.trajectory import CORRECTED, Task, Trajectory
+from tracegym.evaluation.agreement import Paired, agree
+from tracegym.rollouts.runner import Runner
+from tracegym.rollouts.spending import Budget
 from tracegym.trainers.examples import example_of
-from tracegym.trainers.imitation import imitate, trees_to_imitate
 from tracegym.trainers.journal import Journal
-from tracegym.trainers.loading import within_memory
+from tracegym.trainers.loop import STOPPED, Round, run_rounds, solve_metrics
+from tracegym.trainers.losses import imitate, trees_to_imitate
+from tracegym.trainers.network.loading import within_memory
 from tracegym.trainers.policy import Policy
-from tracegym.trainers.rounds import STOPPED, Round, run_rounds, solve_metrics
 from tracegym.trainers.trees import Example
 
 #: Given a round's episodes and its number, gives them as they are to be learnt.

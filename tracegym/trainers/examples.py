@@ -8,12 +8,10 @@ from dataclasses import dataclass, field
 
 from tracegym.core.chat import ChatFormat
 from tracegym.core.chat.vocabulary import Encoded
-from tracegym.core.data_report import Amount, spelt_out
-from tracegym.core.errors import InputError
-from tracegym.core.finishes import spoilt_by
+from tracegym.core.errors import InputError, spelt_out
 from tracegym.core.message import Message
-from tracegym.core.step import Step
-from tracegym.core.trajectory import CORRECTED, Trajectory
+from tracegym.core.trajectory import CORRECTED, Step, Trajectory, spoilt_by
+from tracegym.trainers.data_report import Amount
 from tracegym.trainers.trees import Example
 
 #: Gives the reason to leave a trajectory out, or None to train on it.

@@ -14,10 +14,10 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 
 from tracegym.core.errors import InputError
-from tracegym.core.files import make_folder, owner_only
-from tracegym.core.progress import note
 from tracegym.core.registry import registry
-from tracegym.core.training import StepListener
+from tracegym.core.settings import StepListener
+from tracegym.core.system.files import make_folder, owner_only
+from tracegym.core.system.progress import note
 from tracegym.trainers import shards
 from tracegym.trainers.policy import Policy
 

@@ -1,13 +1,16 @@
-"""The arithmetic of the losses."""
+"""The losses, and the gradient of the one that SFT and DAgger share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from tracegym.core.advantages import advantages as advantages
 from tracegym.core.errors import TracegymError
+from tracegym.trainers.advantages import advantages as advantages
+from tracegym.trainers.policy import Policy, per_token
+from tracegym.trainers.trees import Example, Tree
 
 
 def token_weights(loss_type: str, lengths: Sequence[int], budget: int) -> list[float]:
@@ -41,3 +44,26 @@ def kl_penalty(logprobs: Tensor, old: Tensor, reference: Tensor) -> Tensor:
 def check_finite(loss: float) -> None:
     if not math.isfinite(loss):
         raise TracegymError("The loss is no longer finite. Lower --learning-rate.")
+
+
+def trees_to_imitate(policy: Policy, runs: Iterable[Sequence[Example]]) -> list[Tree]:
+    """TRL's count of a batch's tokens is wrong for a tree, so the denominator is fixed here."""
+    examples = [example for run in runs for example in run]
+    weight = 1 / max(sum(len(example.completion) for example in examples), 1)
+    return policy.pack([replace(example, weight=weight) for example in examples])
+
+
+def imitation_loss(policy: Policy, tree: Tree) -> Tensor:
+    logprobs = policy.logprobs(tree)
+    return -(logprobs * per_token(tree, "weight", logprobs)).sum()
+
+
+def imitate(policy: Policy, trees: Sequence[Tree]) -> float:
+    """Add the gradient of the batch's loss to the policy's parameters, and return the loss."""
+    check_finite(loss := sum(policy.gradient(trees, _backward)))
+    return loss
+
+
+def _backward(policy: Policy, tree: Tree) -> float:
+    torch.autograd.backward(loss := imitation_loss(policy, tree))
+    return loss.item()

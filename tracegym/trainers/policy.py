@@ -16,20 +16,19 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tracegym.core.progress import note
-from tracegym.core.training import DAggerSettings, SFTSettings, TrainSettings
-from tracegym.plugins.models.hf.attention import Kernel, TreeLayout
-from tracegym.plugins.models.hf.branching import best_kernel, use_delta_kernels
-from tracegym.plugins.models.hf.cores import Cores
-from tracegym.plugins.models.hf.memory import free_bytes
-from tracegym.plugins.models.hf.model import HFModel
-from tracegym.plugins.models.hf.weights import best_device, needs_rounding
-from tracegym.trainers import budget
-from tracegym.trainers.head import Targets, chunked_logprobs, has_plain_head
-from tracegym.trainers.loading import load_model, types_for, within_memory
-from tracegym.trainers.lora import add_lora
+from tracegym.core.settings import DAggerSettings, SFTSettings, TrainSettings
+from tracegym.core.system.progress import note
+from tracegym.engine.networks import best_device, needs_rounding
+from tracegym.engine.resources import Cores, free_bytes
+from tracegym.engine.sampler.model import HFModel
+from tracegym.engine.tree.attention import Kernel, TreeLayout
+from tracegym.engine.tree.branching import best_kernel, use_delta_kernels
+from tracegym.trainers.network import budget
+from tracegym.trainers.network.control_tokens import distinct_rows, set_rows
+from tracegym.trainers.network.head import Targets, chunked_logprobs, has_plain_head
+from tracegym.trainers.network.loading import load_model, types_for, within_memory
+from tracegym.trainers.network.lora import add_lora
 from tracegym.trainers.trees import Example, Tree, pack
-from tracegym.trainers.untrained import distinct_rows, set_rows
 
 T = TypeVar("T")
 #: The lengths of the two passes by which activations are measured.

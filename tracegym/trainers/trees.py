@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from tracegym.core.step import Step
-from tracegym.core.trie import ROOT, Trie, shared_length
+from tracegym.core.trajectory import Step
+from tracegym.engine.tree.trie import ROOT, Trie, shared_length
 
 
 @dataclass(frozen=True)

@@ -25,9 +25,9 @@ from pydantic import BaseModel, RootModel
 from tracegym.adapters.autogen.guarding import GuardedClient, guarded_tools
 from tracegym.adapters.transport import Transport, one_at_a_time
 from tracegym.core.episode import Sink
-from tracegym.core.guard import Guard
 from tracegym.core.protocols import Model, Paused, Say, Tool
-from tracegym.core.task import Task
+from tracegym.core.trajectory import Task
+from tracegym.rollouts.guard import Guard
 
 #: All is let through, for the backend to honour or refuse. Without `vision`, images vanish in silence.
 _ABILITIES = ModelInfo(

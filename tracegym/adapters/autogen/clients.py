@@ -1,24 +1,98 @@
-"""Turns the calls of an AutoGen model client into steps."""
+"""Turns the calls of an AutoGen model client into steps.
 
+Its result has one field for both the thinking and the text beside tool calls, and leaves out cached tokens.
+So the call that it makes of Anthropic's SDK is watched as well.
+"""
+
+from collections.abc import AsyncIterator
+from contextlib import nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from autogen_core.models import ChatCompletionClient, CreateResult
 
-from tracegym.adapters.autogen import anthropic
 from tracegym.adapters.autogen.conversion import model_name, output_of, request_of
-from tracegym.adapters.calls import ModelCall, calling_run
-from tracegym.adapters.runs import Run
-from tracegym.adapters.values import descends_from
-from tracegym.adapters.watching import watch
-from tracegym.core.finishes import finish_of
-from tracegym.core.step import Usage
+from tracegym.adapters.recording.calls import ModelCall, calling_run, current_call, watch
+from tracegym.adapters.recording.runs import Run, guarded
+from tracegym.adapters.recording.values import descends_from, sampling_of
+from tracegym.core.message import Message
+from tracegym.core.trajectory import Usage, finish_of
+
+_PROMPT = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+
+
+class Exchange:
+    """One call of the Messages API."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.sampling = sampling_of(arguments)
+        self._texts: dict[str, list[str]] = {"text": [], "thinking": []}
+        self._counts: dict[str, int] = {}
+        self._stop_reason: str | None = None
+
+    def output(self, reported: Message) -> Message:
+        text, thinking = ("".join(pieces) for pieces in self._texts.values())
+        content = text or (None if reported.tool_calls else "")
+        return reported.model_copy(update={"content": content, "reasoning": thinking or None})
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        prompt = sum(self._counts.get(name, 0) for name in _PROMPT)
+        usage = Usage(prompt_tokens=prompt, completion_tokens=self._counts.get("output_tokens", 0))
+        return {
+            "finish_reason": finish_of(self._stop_reason),
+            "usage": usage if self._counts else None,
+        }
+
+    def inside(self) -> Any:
+        return nullcontext()
+
+    def see(self, item: Any) -> None:
+        if hasattr(item, "content"):
+            self._read(item, *item.content)
+        else:  # a stream can be read once, so its events are seen on their way to AutoGen
+            item._iterator = self._passing(item._iterator)
+
+    def close(self, error: BaseException | None) -> None:
+        """The step is written when AutoGen's own call returns."""
+
+    def _read(self, *parts: Any) -> None:
+        for part in parts:
+            for name, pieces in self._texts.items():
+                pieces.append(getattr(part, name, None) or "")
+            self._stop_reason = getattr(part, "stop_reason", None) or self._stop_reason
+            if usage := getattr(part, "usage", None):
+                self._counts |= {name: count for name, count in usage if isinstance(count, int)}
+
+    async def _passing(self, events: AsyncIterator[Any]) -> AsyncIterator[Any]:
+        async for event in events:
+            with guarded("a model's reply"):
+                self._read(
+                    event, *(getattr(event, name, None) for name in ("message", "content_block", "delta"))
+                )
+            yield event
+
+
+exchanges: WeakKeyDictionary[ModelCall, Exchange] = WeakKeyDictionary()
+
+
+def watch_sdk(client: Any) -> None:
+    with guarded("the replies of Anthropic's SDK"):
+        watch(client._client.messages, "create", _begin, stream=False)
+
+
+def _begin(messages: Any, arguments: dict[str, Any]) -> Exchange | None:
+    if (call := current_call()) is None:
+        return None
+    exchanges[call] = Exchange(arguments)
+    return exchanges[call]
 
 
 def watch_client(client: ChatCompletionClient) -> None:
     watch(client, "create", _begin_call, stream=False)
     watch(client, "create_stream", _begin_call, stream=True)
     if descends_from(client, "autogen_ext.models.anthropic._anthropic_client"):
-        anthropic.watch_sdk(client)
+        watch_sdk(client)
 
 
 def _begin_call(client: Any, arguments: dict[str, Any]) -> "_CallWatcher | None":
@@ -36,7 +110,7 @@ class _CallWatcher(ModelCall):
         if isinstance(item, CreateResult):
             request, output = request_of(self._client, self._messages, self._arguments), output_of(item)
             fields = {"finish_reason": finish_of(item.finish_reason), "usage": _usage_of(item)}
-            if exact := anthropic.exchanges.get(self):
+            if exact := exchanges.get(self):
                 request = request.model_copy(update={"sampling": exact.sampling})
                 output, fields = exact.output(output), exact.fields
             self.add_step(request, output, model=model_name(self._client, self._arguments), **fields)

@@ -16,11 +16,16 @@ from autogen_core.models import (
     SystemMessage,
 )
 
-from tracegym.adapters.episodes import task_of
-from tracegym.adapters.values import descends_from, json_value, named_tool, response_format_of, sampling_of
+from tracegym.adapters.recording.episodes import task_of
+from tracegym.adapters.recording.values import (
+    descends_from,
+    json_value,
+    named_tool,
+    response_format_of,
+    sampling_of,
+)
 from tracegym.core.message import Message, ToolCall
-from tracegym.core.step import Request
-from tracegym.core.task import Task
+from tracegym.core.trajectory import Request, Task
 from tracegym.core.wire import read_message
 
 

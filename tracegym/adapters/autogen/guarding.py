@@ -23,11 +23,10 @@ from autogen_core.tools import (
 from autogen_ext.models.openai import OpenAIChatCompletionClient
 from pydantic import BaseModel
 
-from tracegym.adapters.callers import variable_of_caller
-from tracegym.adapters.delegation import only_delegates
+from tracegym.adapters.guarding import only_delegates, variable_of_caller
 from tracegym.core.errors import InputError, describe
-from tracegym.core.fence import behind
-from tracegym.core.guard import Guard, marked
+from tracegym.rollouts.fence import behind
+from tracegym.rollouts.guard import Guard, marked
 
 _HANDOFF = cast(FunctionTool, Handoff(target="anyone").handoff_tool)._func.__code__
 

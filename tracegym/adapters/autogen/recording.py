@@ -2,37 +2,108 @@
 
 AutoGen has no callbacks, and its log events leave out tools when streaming and all of a custom client's
 calls. So the methods that start a run, and those of each model client, are watched on the objects themselves.
+
+`save_state` would run the user's code and start a team's members, so the state is read from private
+attributes, and only here.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.base import ChatAgent, Response, TaskResult, Team
 from autogen_agentchat.messages import (
     BaseChatMessage,
+    HandoffMessage,
     StopMessage,
     StructuredMessage,
     ToolCallExecutionEvent,
     ToolCallRequestEvent,
 )
-from autogen_core.models import ChatCompletionClient
+from autogen_core.models import ChatCompletionClient, FunctionExecutionResultMessage
 from autogen_core.tools import BaseTool, Workbench
 
-from tracegym.adapters.autogen import pauses
 from tracegym.adapters.autogen.clients import watch_client
 from tracegym.adapters.autogen.conversion import task_in
-from tracegym.adapters.reach import reachable, referred_to_by
-from tracegym.adapters.runs import Run, current_run, enclosing, guarded, standing_down
-from tracegym.adapters.stores import place_of
-from tracegym.adapters.values import answer_of
-from tracegym.adapters.watching import setting, watch
+from tracegym.adapters.recording.calls import setting, watch
+from tracegym.adapters.recording.episodes import digest
+from tracegym.adapters.recording.reach import reachable, referred_to_by
+from tracegym.adapters.recording.runs import Run, current_run, enclosing, guarded, standing_down
+from tracegym.adapters.recording.stores import place_of
+from tracegym.adapters.recording.values import answer_of, json_value
 from tracegym.core.episode import Sink
 from tracegym.core.errors import InputError
 from tracegym.core.trajectory import ToolResult
 
+#: The key of the handoff that each object's last run ended with.
+_last: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 #: An event passes through every agent and team above its source, and is recorded by the first.
 _recorded_events: WeakKeyDictionary[Run, set[str]] = WeakKeyDictionary()
+
+
+def is_pause(agent: Any, message: BaseChatMessage) -> bool:
+    """A handoff to the user, or to anyone else who is not in the team."""
+    if not isinstance(message, HandoffMessage):
+        return False
+    return message.target == "user" or message.target not in getattr(
+        agent, "_participant_names", [message.target]
+    )
+
+
+def wait(run: Run, agent: Any, handoff: BaseChatMessage) -> None:
+    if history := _history_key(agent):
+        # A lone agent's state has no id in it, and two may be equal. The object or the task tells them apart.
+        keys = [f"{history}#{handoff.id}", *_named(history, run), history]
+    else:
+        keys = [f"autogen:{handoff.id}"]
+        if not isinstance(agent, Team):
+            for name in ("on_reset", "load_state"):
+                watch(agent, name, _forget, stream=False)
+    run.wait_for(keys)
+    _last[agent] = keys[0]
+
+
+def begin(run: Run, agent: Any) -> None:
+    """Resume the pause that the agent is in. If it has been reset, its last pause will never be resumed."""
+    last = _last.get(agent)
+    if isinstance(agent, Team):
+        keys = [f"autogen:{each.id}" for each in _last_said(agent) if is_pause(agent, each)]
+    elif history := _history_key(agent):
+        own = [last] if last and last.startswith(history) else []
+        keys = [*_named(history, run), *own, history]
+    else:
+        keys = [last] if last and "#" not in last else []
+    if not run.resume(keys):
+        _last.pop(agent, None)
+        run.begin(abandons=last)
+
+
+def _forget(agent: Any, arguments: dict[str, Any]) -> None:
+    _last.pop(agent, None)
+
+
+def _named(history: str, run: Run) -> list[str]:
+    return [f"{history}#task:{run.block.name}"] if run.block and run.block.name else []
+
+
+def _last_said(team: Any) -> list[BaseChatMessage]:
+    """The last chat message of a team's thread, if it has one."""
+    for id, member in getattr(getattr(team, "_runtime", None), "_instantiated_agents", {}).items():
+        if (id.type, id.key) == (team._group_chat_manager_topic_type, team._team_id):
+            return [each for each in member._message_thread if isinstance(each, BaseChatMessage)][-1:]
+    return []
+
+
+def _history_key(agent: Any) -> str | None:
+    """For an AssistantAgent whose history ends with a handoff to the user."""
+    messages = agent.model_context._messages if isinstance(agent, AssistantAgent) else None
+    if not messages or not isinstance(messages[-1], FunctionExecutionResultMessage):
+        return None
+    handoffs = [agent._handoffs[each.name] for each in messages[-1].content if each.name in agent._handoffs]
+    if not handoffs or handoffs[0].target != "user":
+        return None
+    return f"autogen:{digest([agent.name, json_value(messages)])[:32]}"
 
 
 def record(agent: Any, sink: Sink) -> Any:
@@ -88,7 +159,7 @@ class _Runs:
         run = Run(within, list(self.sinks.values()), task_in(given), agent.name)
         if run.root is run:
             with guarded("a resumption"):
-                pauses.begin(run, agent)
+                begin(run, agent)
             run.begin()
         if not (isinstance(within, Run) and within.agent == agent.name):
             with guarded(f"the parts of {agent.name}"):  # they may have changed since the last run
@@ -142,10 +213,10 @@ class _RunWatcher:
         # A GraphFlow signs off with a StopMessage of its own.
         said = [each for each in said if not isinstance(each, StopMessage)] or said
         last = said[-1] if said else None
-        if last and pauses.is_pause(self._agent, last):
+        if last and is_pause(self._agent, last):
             if self._run.root is self._run and not self._run.finished:
                 with guarded("a pause"):
-                    pauses.wait(self._run, self._agent, last)
+                    wait(self._run, self._agent, last)
             self._run.end("paused", error="Handed off to the user.")
         elif isinstance(last, StructuredMessage):  # whose text may be a sentence made from it
             self._run.end(answer=answer_of(last.content))

@@ -11,13 +11,13 @@ from pathlib import Path
 from pydantic_core import to_jsonable_python
 
 from tracegym.adapters.command.offer import Addresses, Offer
-from tracegym.core.agent_function import AgentFunction
 from tracegym.core.benchmark import Benchmark
 from tracegym.core.errors import InfraError, warn
-from tracegym.core.guard import Guard
 from tracegym.core.protocols import Tool
 from tracegym.core.stored import Recordings
-from tracegym.core.usage import Usage
+from tracegym.rollouts.agent_function import AgentFunction
+from tracegym.rollouts.guard import Guard
+from tracegym.rollouts.usage import Usage
 
 #: Linux refuses a variable of 128 KiB.
 _LONGEST_VARIABLE = 100_000

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracegym.core.context import MAIN
-from tracegym.core.guard import Guard, marked
 from tracegym.core.message import ToolSchema
 from tracegym.core.protocols import Model, Tool
-from tracegym.core.step import Request, Step
+from tracegym.core.trajectory import Request, Step
+from tracegym.rollouts.context import MAIN
+from tracegym.rollouts.guard import Guard, marked
 
 
 @dataclass(frozen=True)

@@ -17,15 +17,14 @@ from functools import cache, partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tracegym.adapters.command.keeper import command_line
 from tracegym.adapters.command.offer import Addresses
 from tracegym.core.errors import InputError, LimitError, TracegymError
-from tracegym.core.fence import Allowed, Fence
-from tracegym.core.threads import Worker
+from tracegym.core.system.keeper import CONNECTIONS, command_line
+from tracegym.core.system.threads import Worker
+from tracegym.rollouts.fence import Allowed, Fence
 
 MOST_STDOUT = 1 << 20
 STDERR_KEPT = 2000
-_CONNECTIONS = Path(__file__).with_name("connections.py")
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _SHELL_SYNTAX = re.compile(r"[|&;<>`]+|\$[\w{(]+}?|^\s*\w+=")
 _INTERPRETER = re.compile(r"node|python[\d.]*|ruby|perl|php|bash|sh")
@@ -130,7 +129,7 @@ class Command:
 def _cannot_watch() -> str | None:
     """Why `connections` does not work here."""
     try:
-        line = [sys.executable, "-I", "-S", str(_CONNECTIONS)]
+        line = [sys.executable, "-I", "-S", CONNECTIONS]
         tried = subprocess.run(line, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60)
     except subprocess.TimeoutExpired:
         return "a trial did not end"

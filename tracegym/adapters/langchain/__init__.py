@@ -18,10 +18,10 @@ from tracegym.adapters.langchain.guarding import GuardedChatOpenAI, as_tool, wra
 from tracegym.adapters.transport import Transport, one_at_a_time
 from tracegym.core.episode import Sink
 from tracegym.core.errors import InputError
-from tracegym.core.guard import Guard
 from tracegym.core.protocols import Model, Paused, Say, Tool
-from tracegym.core.task import Task
-from tracegym.core.threads import wait
+from tracegym.core.system.threads import wait
+from tracegym.core.trajectory import Task
+from tracegym.rollouts.guard import Guard
 
 
 class _Tool(BaseTool):

@@ -14,8 +14,8 @@ from langchain_core.messages import (
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.types import Command
 
-from tracegym.adapters.episodes import task_of
-from tracegym.adapters.values import (
+from tracegym.adapters.recording.episodes import task_of
+from tracegym.adapters.recording.values import (
     answer_of,
     choice_of,
     json_text,
@@ -25,8 +25,7 @@ from tracegym.adapters.values import (
     sampling_of,
 )
 from tracegym.core.message import Message
-from tracegym.core.step import Request
-from tracegym.core.task import Task
+from tracegym.core.trajectory import Request, Task
 from tracegym.core.wire import read_message
 
 _ROLES = {

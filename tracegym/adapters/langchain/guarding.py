@@ -1,28 +1,52 @@
-"""LangChain's side of the guard: which tools may be called, and the wrapper of the user's own."""
+"""LangChain's side of the guard: which tools may be called, and the wrapper of the user's own.
+
+A LangGraph graph names its tools twice, in `bind_tools` and in its ToolNode, and the guard sees only the
+first. A wrapper that replays starts no callback, so a callback under its name comes from the original.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial, wraps
-from typing import Any
+from functools import cache, partial, wraps
+from typing import Any, cast
 
 from langchain.agents import create_agent
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage, ToolMessage
 from langchain_core.runnables import RunnableBinding
 from langchain_core.tools import BaseTool, StructuredTool, Tool, tool
+from langchain_core.tracers.context import register_configure_hook
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langchain_openai import ChatOpenAI
 from langgraph.errors import GraphBubbleUp
 from langgraph.graph.state import CompiledStateGraph
 from pydantic import Field
 
-from tracegym.adapters.delegation import only_delegates
+from tracegym.adapters.guarding import only_delegates
 from tracegym.adapters.langchain.conversion import message_of, messages_in
-from tracegym.adapters.langchain.originals import watch_for_originals
-from tracegym.adapters.values import json_text
+from tracegym.adapters.recording.values import json_text
 from tracegym.core.errors import InputError, describe
-from tracegym.core.fence import behind
-from tracegym.core.guard import Guard, marked
+from tracegym.rollouts.context import current
+from tracegym.rollouts.fence import behind
+from tracegym.rollouts.guard import Guard, marked
+
+
+class _Tripwire(BaseCallbackHandler):
+    raise_error = run_inline = True
+    ignore_llm = ignore_chat_model = ignore_chain = ignore_retriever = True
+
+    def on_tool_start(self, serialized: dict[str, Any], input_str: str, **_: Any) -> None:
+        if context := current():
+            context._guard.refuse_original(serialized["name"])
+
+    def get(self) -> "_Tripwire | None":
+        """LangChain reads it as it would a context variable. Outside an episode it is not there."""
+        return self if current() else None
+
+
+@cache
+def watch_for_originals() -> None:
+    register_configure_hook(cast(Any, _Tripwire()), inheritable=True)
 
 
 class GuardedChatOpenAI(ChatOpenAI):

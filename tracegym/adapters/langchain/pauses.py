@@ -12,8 +12,8 @@ from langgraph.callbacks import GraphInterruptEvent, GraphResumeEvent
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.errors import GraphBubbleUp, ParentCommand
 
-from tracegym.adapters.episodes import digest
-from tracegym.adapters.runs import Run
+from tracegym.adapters.recording.episodes import digest
+from tracegym.adapters.recording.runs import Run
 from tracegym.core.message import ToolCall
 from tracegym.core.trajectory import ToolResult
 

@@ -15,10 +15,10 @@ from langchain_core.runnables import Runnable
 from langchain_core.tools import BaseTool
 from langgraph.pregel._read import PregelNode
 
-from tracegym.adapters.episodes import task_of
-from tracegym.adapters.reach import reachable, referred_to_by
+from tracegym.adapters.recording.episodes import task_of
+from tracegym.adapters.recording.reach import reachable, referred_to_by
 from tracegym.core.errors import warn
-from tracegym.core.task import Task
+from tracegym.core.trajectory import Task
 
 Place = Literal["input", "output", "tool_results"]
 

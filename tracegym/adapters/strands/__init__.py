@@ -23,9 +23,9 @@ from tracegym.adapters.strands.guarding import GuardedModel, guarded_tools
 from tracegym.adapters.transport import Transport, one_at_a_time
 from tracegym.core.episode import Sink
 from tracegym.core.errors import LimitError
-from tracegym.core.guard import Guard
 from tracegym.core.protocols import Model, Paused, Say, Tool
-from tracegym.core.task import Task
+from tracegym.core.trajectory import Task
+from tracegym.rollouts.guard import Guard
 
 _QUIET = logging.NullHandler()
 

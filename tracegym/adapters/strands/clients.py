@@ -1,16 +1,68 @@
 """Turns the calls of a Strands model into steps."""
 
+import math
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel
+from strands import Agent
+from strands.hooks import AfterModelCallEvent
+from strands.middleware import InvokeModelContext, InvokeModelStage
 
-from tracegym.adapters.calls import ModelCall, calling_run
-from tracegym.adapters.runs import Run
-from tracegym.adapters.strands import verdicts
+from tracegym.adapters.recording.calls import ModelCall, calling_run, watch
+from tracegym.adapters.recording.runs import Run, guarded
 from tracegym.adapters.strands.conversion import Reply, as_enforced, model_name, request_of
-from tracegym.adapters.watching import watch
 from tracegym.core.message import Message
-from tracegym.core.step import Step
+from tracegym.core.trajectory import Step
+
+
+@dataclass
+class _Turn:
+    steps: list[Step] = field(default_factory=list)
+    #: How many there were when the hooks began. The last of these is the reply. Later ones are a hook's.
+    judged: int | None = None
+
+
+_turns: WeakKeyDictionary[Run, _Turn] = WeakKeyDictionary()
+
+
+def watch_verdicts(agent: Agent) -> None:
+    agent.add_middleware(InvokeModelStage.Input, _begin)
+    agent.hooks.add_callback(AfterModelCallEvent, _before_hooks, order=-math.inf)
+    agent.hooks.add_callback(AfterModelCallEvent, _after_hooks, order=math.inf)
+
+
+def add_step(run: Run, step: Step) -> None:
+    if turn := _turns.get(run):
+        turn.steps.append(step)
+    else:
+        run.episode.add_step(step)
+
+
+def release(run: Run, *, rejected: bool = False) -> None:
+    turn = _turns.pop(run, None) or _Turn()
+    for number, step in enumerate(turn.steps, 1):
+        thrown_away = rejected and number == turn.judged
+        run.episode.add_step(step.model_copy(update={"finish_reason": "rejected"}) if thrown_away else step)
+
+
+def _begin(context: InvokeModelContext) -> InvokeModelContext:
+    if run := calling_run():
+        _turns.setdefault(run, _Turn())
+    return context
+
+
+def _before_hooks(event: AfterModelCallEvent) -> None:
+    if (run := calling_run()) and (turn := _turns.get(run)) and turn.judged is None:
+        turn.judged = len(turn.steps)
+
+
+def _after_hooks(event: AfterModelCallEvent) -> None:
+    """When a hook raises, the event comes again, with that exception."""
+    with guarded("a model call"):
+        if run := calling_run():
+            release(run, rejected=event.retry or event.exception is not None)
 
 
 def watch_client(model: Any) -> None:
@@ -40,7 +92,7 @@ class _CallWatcher(ModelCall):
         self._structured = given.get("structured_output_model") is not None
 
     def keep(self, step: Step) -> None:
-        verdicts.add_step(self.run, step)
+        add_step(self.run, step)
 
     def see(self, item: Any) -> None:
         if isinstance(parsed := item.get("output"), BaseModel):

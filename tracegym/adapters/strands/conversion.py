@@ -6,8 +6,8 @@ from typing import Any
 
 from strands.types.content import ContentBlock
 
-from tracegym.adapters.episodes import task_of
-from tracegym.adapters.values import (
+from tracegym.adapters.recording.episodes import task_of
+from tracegym.adapters.recording.values import (
     choice_of,
     descends_from,
     json_text,
@@ -17,10 +17,8 @@ from tracegym.adapters.values import (
     response_format_of,
     sampling_of,
 )
-from tracegym.core.finishes import finish_of
 from tracegym.core.message import Message, ToolCall
-from tracegym.core.step import Request, Usage
-from tracegym.core.task import Task
+from tracegym.core.trajectory import Request, Task, Usage, finish_of
 from tracegym.core.wire import read_message
 
 Block = Mapping[str, Any]

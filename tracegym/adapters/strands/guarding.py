@@ -16,12 +16,11 @@ from strands.tools.registry import ToolRegistry
 from strands.tools.structured_output._structured_output_tool import StructuredOutputTool
 from strands.types.tools import AgentTool, ToolGenerator, ToolSpec, ToolUse
 
-from tracegym.adapters.callers import variable_of_caller
-from tracegym.adapters.delegation import only_delegates
+from tracegym.adapters.guarding import only_delegates, variable_of_caller
 from tracegym.adapters.strands.conversion import text_of
 from tracegym.core.errors import InputError, describe
-from tracegym.core.fence import behind
-from tracegym.core.guard import Guard, marked
+from tracegym.rollouts.fence import behind
+from tracegym.rollouts.guard import Guard, marked
 
 
 class GuardedModel(OpenAIModel):

@@ -3,10 +3,16 @@
 Hooks do not say how a run failed, and middleware sees a request before Strands has finished changing it and
 a reply after its arguments were parsed. So `stream_async`, through which every run goes, and the model's
 `stream` are watched on the objects themselves. No step is read from `agent.messages`: it is trimmed.
+
+An interrupt's id is made from its name, and many runs share it. Each message has an id of its own, which a
+session keeps, so a pause is known by the messages that it stopped after.
 """
 
-from collections.abc import Hashable, Iterable
+import uuid
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel
 from strands import Agent
@@ -16,18 +22,49 @@ from strands.middleware import InvokeModelContext, InvokeModelStage
 from strands.multiagent.base import MultiAgentBase, MultiAgentResult, Status
 from strands.types.tools import AgentTool
 
-from tracegym.adapters.calls import calling_run
-from tracegym.adapters.reach import reachable, referred_to_by
-from tracegym.adapters.runs import Run, current_run, enclosing, guarded, standing_down
-from tracegym.adapters.stores import place_of
-from tracegym.adapters.strands import pauses, verdicts
+from tracegym.adapters.recording.calls import calling_run, setting, watch
+from tracegym.adapters.recording.episodes import digest
+from tracegym.adapters.recording.reach import reachable, referred_to_by
+from tracegym.adapters.recording.runs import Run, current_run, enclosing, guarded, standing_down
+from tracegym.adapters.recording.stores import place_of
+from tracegym.adapters.recording.values import json_text
+from tracegym.adapters.strands import clients
 from tracegym.adapters.strands.clients import watch_client
 from tracegym.adapters.strands.conversion import task_in, text_of
-from tracegym.adapters.values import json_text
-from tracegym.adapters.watching import setting, watch
 from tracegym.core.episode import Sink
 from tracegym.core.errors import InputError
 from tracegym.core.trajectory import ToolResult
+
+#: For a graph or swarm that paused before any message, and has no session.
+_marks: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+
+
+def is_resumption(prompt: Any) -> bool:
+    blocks = prompt if isinstance(prompt, list) else [prompt]
+    return any(
+        isinstance(each, dict) and each.keys() & {"interruptResponse", "checkpointResume"} for each in blocks
+    )
+
+
+def key_of(agent: Any) -> str:
+    """The same when the agent pauses and when it, or one restored from its session, is resumed."""
+    if isinstance(agent, Agent):
+        marks = list(_message_ids(agent.messages[-1:])) or [agent.session_id, agent.agent_id]
+    else:
+        marks = []
+        with suppress(NotImplementedError):  # a user's own orchestrator
+            marks = sorted(set(_message_ids(agent.serialize_state().get("_internal_state"))))
+        if session := getattr(getattr(agent, "session_manager", None), "session_id", None):
+            marks = marks or [session, agent.id]
+    return f"strands:{digest(marks or _marks.setdefault(agent, uuid.uuid4().hex))[:32]}"
+
+
+def _message_ids(state: Any) -> Iterator[str]:
+    if isinstance(state, Mapping) and "tracking_id" in state:
+        yield str(state["tracking_id"])
+    elif isinstance(state, Mapping | list):
+        for each in state.values() if isinstance(state, Mapping) else state:
+            yield from _message_ids(each)
 
 
 def record(agent: Any, sink: Sink) -> Any:
@@ -58,7 +95,7 @@ def _watch_runs(agent: Any) -> "_Runs":
         # Last, because other hooks may rewrite the result.
         agent.hooks.add_callback(AfterToolCallEvent, _add_tool_result, order=HookOrder.SDK_LAST)
         agent.hooks.add_callback(AfterToolsEvent, _add_refusals, order=HookOrder.SDK_LAST)
-        verdicts.watch(agent)
+        clients.watch_verdicts(agent)
     elif runs is fresh:  # a user's own orchestrator need not stream
         watch(agent, "invoke_async", runs, stream=False)
     return runs
@@ -82,12 +119,12 @@ class _Runs:
         if standing_down() or not (self.sinks or isinstance(within, Run)):
             return None
         given = arguments.get("prompt", arguments.get("task"))
-        resumes = pauses.is_resumption(given)
+        resumes = is_resumption(given)
         task = None if resumes else task_in(given)
         run = Run(within, list(self.sinks.values()), task, getattr(agent, "name", ""))
         if resumes and run.root is run:
             with guarded("a resumption"):
-                run.resume([pauses.key_of(agent)])
+                run.resume([key_of(agent)])
         run.begin()
         with guarded(f"the parts of {type(agent).__name__}"):  # they may have changed since the last run
             if isinstance(agent, Agent):
@@ -109,7 +146,7 @@ class _RunWatcher:
         # Deltas carry the user's invocation state, which may have a "result" of its own.
         result = item.get("result") if isinstance(item, dict) and "delta" not in item else item
         if isinstance(result, AgentResult):
-            verdicts.release(self._run)
+            clients.release(self._run)
             self._end_agent(result)
         elif isinstance(result, MultiAgentResult):
             self._end_team(result)
@@ -117,12 +154,12 @@ class _RunWatcher:
             self._run.end(answer=result.model_dump_json())
 
     def close(self, error: BaseException | None) -> None:
-        verdicts.release(self._run)
+        clients.release(self._run)
         self._run.close(error)
 
     def _pause(self, cause: str) -> None:
         with guarded("a pause"):
-            self._run.wait_for([pauses.key_of(self._agent)])
+            self._run.wait_for([key_of(self._agent)])
         self._run.end("paused", error=cause)
 
     def _end_agent(self, result: AgentResult) -> None:

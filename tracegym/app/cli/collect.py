@@ -7,7 +7,7 @@ import click
 from tracegym.app.cli.options import benchmark_option, model_option, options_of
 from tracegym.app.cli.output import json_option
 from tracegym.app.cli.results import print_evaluation
-from tracegym.app.running import CollectSettings, collect
+from tracegym.pipeline.running import CollectSettings, collect
 
 resume_option = click.option(
     "--resume/--no-resume",

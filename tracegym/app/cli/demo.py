@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from tracegym.app.cli.output import json_option, print_json
-from tracegym.app.cli.reports import print_stages, print_where_to_look
-from tracegym.app.report import Report
+from tracegym.app.cli.results import print_stages, print_where_to_look
+from tracegym.pipeline.recipe.report import Report
 
 
 @click.command("demo")
@@ -32,7 +32,7 @@ def print_report(report: Report) -> None:
 
 def _print_transcripts(report: Report) -> None:
     from tracegym.app.transcript import transcript
-    from tracegym.recorders.store import Store
+    from tracegym.recorders.sqlite.store import Store
 
     first, last = report.stages[0], report.stages[-1]
     task = next(iter(last.gained), first.results[0].task)

@@ -8,7 +8,7 @@ from tracegym.app.cli.collect import resume_option
 from tracegym.app.cli.options import benchmark_option, model_option, options_of
 from tracegym.app.cli.output import json_option
 from tracegym.app.cli.results import print_evaluation
-from tracegym.app.running import EvalSettings, evaluate
+from tracegym.pipeline.running import EvalSettings, evaluate
 
 
 @click.command("eval")

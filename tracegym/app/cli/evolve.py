@@ -6,7 +6,7 @@ import click
 
 from tracegym.app.cli.options import benchmark_option, options_of
 from tracegym.app.cli.output import json_option, print_json, printable
-from tracegym.app.evolving import SearchSettings, evolve
+from tracegym.pipeline.evolve import SearchSettings, evolve
 
 
 @click.command("evolve")

@@ -8,7 +8,7 @@ import click
 
 from tracegym.app.cli.options import options_of
 from tracegym.app.cli.output import json_option, print_json, printable
-from tracegym.app.exporting import ExportSettings, export_checkpoint
+from tracegym.pipeline.export import ExportSettings, export_checkpoint
 
 
 @click.command("export")

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import click
 
 from tracegym.app.cli.output import json_option, print_json, print_table, printable
-from tracegym.app.planning import plan
-from tracegym.app.planning.report import PARTS, Need, Plan, Remedy, gigabytes
+from tracegym.pipeline.planning.plan import plan
+from tracegym.pipeline.planning.report import PARTS, Need, Plan, Remedy, gigabytes
 
 _PLACES = {"gpu": "GPU", "vllm": "vLLM", "host": "RAM"}
 _STAGES = {

@@ -64,7 +64,7 @@ def check(name: str, kind: str | None, as_json: bool, **options: Any) -> None:
 
     NAME may also be name:argument, module:attribute or file.py:attribute.
     """
-    from tracegym.app.checking import check_plugin
+    from tracegym.app.plugins import check_plugin
 
     report = check_plugin(name, kind, **options)
     if as_json:

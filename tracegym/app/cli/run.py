@@ -3,8 +3,8 @@
 import click
 
 from tracegym.app.cli.output import json_option, print_json
-from tracegym.app.cli.reports import print_stages, print_where_to_look
-from tracegym.app.launching import is_follower
+from tracegym.app.cli.results import print_stages, print_where_to_look
+from tracegym.core.system.launcher import is_follower
 
 
 @click.command("run")
@@ -14,7 +14,7 @@ from tracegym.app.launching import is_follower
 @json_option
 def command(recipe: str, out: str | None, seed: int | None, as_json: bool) -> None:
     """Train and measure as a recipe says. It resumes by itself."""
-    from tracegym.app.recipes import run
+    from tracegym.pipeline.recipe.run import run
 
     report = run(recipe, out, seed)
     if is_follower():

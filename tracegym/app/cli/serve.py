@@ -6,9 +6,11 @@ from typing import Any
 
 import click
 
+from tracegym.adapters.http import KEY_VARIABLE
 from tracegym.app.cli.options import options_of
 from tracegym.app.cli.output import json_option, print_json, printable
-from tracegym.app.gateway import KEY_VARIABLE, ServeSettings, serve
+from tracegym.app.gateway import serve
+from tracegym.app.gateway.settings import ServeSettings
 
 
 @click.command("serve")

@@ -8,9 +8,9 @@ from tracegym.app.cli.collect import resume_option
 from tracegym.app.cli.options import model_option, options_of
 from tracegym.app.cli.output import json_option
 from tracegym.app.cli.results import print_evaluation
-from tracegym.app.running import CollectSettings
-from tracegym.app.synthesis import NOT_FOR_SYNTH, synth
 from tracegym.core.errors import TracegymError
+from tracegym.pipeline.running import CollectSettings
+from tracegym.pipeline.synth import NOT_FOR_SYNTH, synth
 
 
 @click.command("synth")

@@ -6,13 +6,13 @@ import click
 
 from tracegym.app.cli.options import benchmark_option, options_of
 from tracegym.app.cli.output import json_option, print_json, print_load_line
-from tracegym.app.launching import is_follower
-from tracegym.app.logs import LOGS
-from tracegym.app.run_settings import SpendingSettings
-from tracegym.app.running import AgentSettings
 from tracegym.core.checkpoint import Checkpoint
-from tracegym.core.progress import note
-from tracegym.core.training import DAggerSettings, GRPOSettings, SFTSettings
+from tracegym.core.settings import DAggerSettings, GRPOSettings, SFTSettings
+from tracegym.core.system.launcher import is_follower
+from tracegym.core.system.progress import note
+from tracegym.pipeline.logs import LOGS
+from tracegym.pipeline.run_settings import SpendingSettings
+from tracegym.pipeline.running import AgentSettings
 
 _model_option = click.option("--model", required=True, metavar="ID", help="A Hugging Face id or folder.")
 _resume_option = click.option("--resume", is_flag=True, help="Go on with a run that was cut short in --out.")
@@ -35,7 +35,7 @@ def command() -> None:
 @json_option
 def sft(as_json: bool, dry_run: bool, out: str | None, resume: bool, log: list[str], **options: Any) -> None:
     """Imitate stored trajectories."""
-    from tracegym.app.imitation import data_report, train_sft
+    from tracegym.pipeline.sft import data_report, train_sft
 
     if dry_run and as_json:
         print_json(data_report(**options).model_dump())
@@ -61,7 +61,7 @@ def sft(as_json: bool, dry_run: bool, out: str | None, resume: bool, log: list[s
 @json_option
 def dagger(as_json: bool, **options: Any) -> None:
     """Learn from a teacher's corrections of the model's own episodes."""
-    from tracegym.app.training import train_dagger
+    from tracegym.pipeline.grpo import train_dagger
 
     checkpoint = train_dagger(**options)
     if checkpoint.recipe[-1].data.get("unfinished"):
@@ -100,7 +100,7 @@ def _weights(
 @json_option
 def grpo(as_json: bool, **options: Any) -> None:
     """Learn from a benchmark's rewards, with the agent in the loop."""
-    from tracegym.app.training import train_grpo
+    from tracegym.pipeline.grpo import train_grpo
 
     _report(train_grpo(**options), options["out"], as_json)
 

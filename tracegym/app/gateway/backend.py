@@ -8,11 +8,10 @@ from concurrent import futures
 from contextlib import closing
 from typing import Any
 
-from tracegym.core.errors import InputError, TracegymError, describe
-from tracegym.core.keys import without_keys
+from tracegym.core.errors import InputError, TracegymError, describe, without_keys
 from tracegym.core.protocols import Model
-from tracegym.core.step import Request, Step
-from tracegym.core.threads import Worker
+from tracegym.core.system.threads import Worker
+from tracegym.core.trajectory import Request, Step
 from tracegym.plugins.models.litellm import LiteLLMModel
 
 #: Seconds that a model gets to drop its calls when the gateway stops.

@@ -1,19 +1,32 @@
 """Puts each of the gateway's calls into its episode, and writes it down before it is answered."""
 
+import json
+import secrets
 import time
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
 
-from tracegym.app.gateway.api import Call
-from tracegym.app.gateway.conversations import Conversations
-from tracegym.app.gateway.served import TAGS, Served, StrictSink
+from tracegym.adapters.http.openai import Call
+from tracegym.adapters.recording.episodes import task_of
+from tracegym.core.episode import Recorder, Sink
 from tracegym.core.errors import InfraError, InputError, LimitError, TracegymError, describe, warn
-from tracegym.core.protocols import Recorder
-from tracegym.core.step import Step
-from tracegym.core.trajectory import Status, Trajectory
+from tracegym.core.message import Message, parsed
+from tracegym.core.trajectory import Status, Step, Task, ToolResult, Trajectory, given_score
 from tracegym.recorders.redaction import Redactor
-from tracegym.recorders.store import Store
+from tracegym.recorders.sqlite.labels import agrees
+from tracegym.recorders.sqlite.store import Store
+from tracegym.rollouts.session import Unanswered
 
+TAGS = {"source": "gateway"}
+#: The tag that holds the name which a client gave.
+_NAME = "episode"
+#: About what Python needs for a message, and for a token's id, besides any text.
+_MESSAGE_BYTES, _TOKEN_BYTES = 1000, 40
+#: An id this long was drawn at random, by a provider or here, and so tells whose reply it is.
+_UNIQUE_ID = 20
 #: Past either, the episodes that were used longest ago are forgotten.
 MOST_EPISODES = 4096
 MOST_BYTES = 256 << 20
@@ -21,6 +34,194 @@ MOST_BYTES = 256 << 20
 MOST_STEPS = 1000
 #: How many of the store's newest episodes are read at the start, so that their clients can go on.
 RECALLED = 256
+
+
+class StrictSink(Sink):
+    """Raises, where a Sink would warn: a call that is not in the store is not answered."""
+
+    def deliver(self, event: str | None, arguments: dict[str, Any]) -> Any:
+        try:
+            return event and getattr(self.store, event)(*arguments.values())
+        except Exception as error:  # the recorder's code
+            raise InfraError(f"The gateway cannot write to its store: {describe(error)}") from error
+
+
+class Served:
+    def __init__(self, sink: Sink, run: Trajectory) -> None:
+        self.id, self.run, self.name = run.id, run, run.tags.get(_NAME)
+        self.used = time.monotonic()
+        #: Roughly the bytes of memory that its steps take.
+        self.size = sum(
+            _size(step, sum(len(each.content or "") for each in step.messages)) for step in run.steps
+        )
+        self._sink, self._open, self._calls = sink, False, Unanswered()
+        if run.steps:
+            self._calls.add(run.steps[-1].output.tool_calls, run.steps[-1].agent)
+
+    @classmethod
+    def new(cls, sink: Sink, name: str | None, first: Step) -> "Served":
+        """Its task is the first call's last user message, under the client's name if it gave one."""
+        prompt = next((each.content or "" for each in reversed(first.messages) if each.role == "user"), "")
+        task, tags = (Task(id=name, prompt=prompt), {_NAME: name}) if name else (task_of(prompt), {})
+        started = first.started_at or time.time()
+        return cls(sink, Trajectory(id=uuid.uuid4().hex, task=task, tags=TAGS | tags, started_at=started))
+
+    def add(self, step: Step, request_bytes: int) -> None:
+        """Write the tool results that the step's request brought, the step, and the end if it is one."""
+        if not self._open:
+            self._set(status="running", answer=None, error=None, ended_at=None)
+            self._sink.send("episode_start", trajectory=self._with(steps=[], tool_results=[]))
+            self._open = True
+        names = {call.name for message in step.messages for call in message.tool_calls}
+        for asked, content in self._calls.answered_in(step.messages, names):
+            call, results = asked.call, self.run.tool_results
+            result = ToolResult(
+                call_id=call.id, name=call.name, arguments=call.arguments, content=content, agent=asked.role
+            )
+            self._sink.send("tool_result", trajectory_id=self.id, index=len(results), result=result)
+            self._set(tool_results=[*results, result])
+        self._sink.send("step", trajectory_id=self.id, index=len(self.run.steps), step=step)
+        self._set(steps=[*self.run.steps, step])
+        self._calls.add(step.output.tool_calls, step.agent)
+        self.size, self.used = self.size + _size(step, request_bytes), time.monotonic()
+        if step.finish_reason == "length":
+            self.end("truncated", "The last reply was cut off.")
+        # A call that the client demanded is structured output, for which no result need come.
+        elif not step.output.tool_calls or step.tool_choice not in (None, "none"):
+            self._set(answer=_answer(step))
+            self.end("done")
+
+    def end(self, status: Status, error: str | None = None) -> None:
+        """Does nothing to an episode that has ended."""
+        if self._open:
+            self._open = False
+            self._set(status=status, error=error, ended_at=time.time())
+            self._sink.send("episode_end", trajectory=self.run)
+
+    def score(self, outcome: float | None, answer: str | None) -> None:
+        """A score says that the client has finished, so a last tool call was its answer."""
+        run = self.run
+        if run.status in ("running", "interrupted") and run.steps and run.tags.items() >= TAGS.items():
+            self._set(status="done", error=None, answer=_answer(run.steps[-1]), ended_at=time.time())
+        if outcome is None:
+            outcome = float(agrees(self.run, answer or ""))
+        if answer is None and run.score:
+            answer = run.score.answer
+        self._set(score=given_score(outcome, answer or None))
+        self._open = False
+        self._sink.send("episode_end", trajectory=self.run)
+
+    def _with(self, **fields: Any) -> Trajectory:
+        return self.run.model_copy(update=fields)
+
+    def _set(self, **fields: Any) -> None:
+        self.run = self._with(**fields)
+
+
+def _answer(step: Step) -> str:
+    calls = step.output.tool_calls
+    return calls[-1].arguments if calls else step.output.content or ""
+
+
+def _size(step: Step, text: int) -> int:
+    tokens = len(step.tokens.prompt) + 2 * len(step.tokens.completion) if step.tokens else 0
+    reply = len(step.output.content or "") + len(step.output.reasoning or "")
+    return text + reply + _MESSAGE_BYTES * (len(step.messages) + len(step.tools) + 3) + _TOKEN_BYTES * tokens
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """Hashes of a history: of its system messages together, and of each other message."""
+
+    system: int
+    turns: tuple[int, ...]
+
+    @classmethod
+    def of(cls, messages: Sequence[Message]) -> "_Outline":
+        system = hash(tuple(_key(each) for each in messages if each.role == "system"))
+        return cls(system, tuple(_key(each) for each in messages if each.role != "system"))
+
+    def is_left_of(self, whole: "_Outline") -> bool:
+        """Whether trimming the whole history could give this one."""
+        rest = iter(whole.turns)
+        same_end = self.turns[-1:] == whole.turns[-1:]
+        return same_end and all(turn in rest for turn in self.turns)
+
+
+@dataclass(frozen=True)
+class _End:
+    before: _Outline
+    sender: tuple[object, ...]
+    #: Its client names its episode, and is unlikely to go on without.
+    named: bool
+
+
+class Conversations:
+    """The last reply of each episode. A reply is continued once, so two clients never share an episode."""
+
+    def __init__(self) -> None:
+        self._by_reply: dict[int, dict[str, _End]] = {}
+        self._reply_of: dict[str, int] = {}
+
+    def note(self, episode: str, step: Step, sender: tuple[object, ...], *, named: bool) -> None:
+        self.forget(episode)
+        key = self._reply_of[episode] = _key(step.output)
+        self._by_reply.setdefault(key, {})[episode] = _End(_Outline.of(step.messages), sender, named)
+
+    def forget(self, episode: str) -> None:
+        if (key := self._reply_of.pop(episode, None)) is not None:
+            del self._by_reply[key][episode]
+            if not self._by_reply[key]:
+                del self._by_reply[key]
+
+    def continued_by(self, messages: Sequence[Message], sender: tuple[object, ...]) -> str | None:
+        """The episode. Of several that fit, the closest, then this sender's, then the newest."""
+        replies = [at for at, each in enumerate(messages) if each.role == "assistant"]
+        # An app may add turns of its own after the reply, such as a summary of the tools' results.
+        called = [at for at in replies if _is_unique(messages[at])]
+        for at in dict.fromkeys([*replies[-1:], *called[-1:]]):
+            before, ranked = _Outline.of(messages[:at]), []
+            for order, (episode, end) in enumerate(self._by_reply.get(_key(messages[at]), {}).items()):
+                whole = before.turns == end.before.turns
+                if whole or _is_unique(messages[at]) or before.is_left_of(end.before):
+                    own = [one == other for one, other in zip(sender, end.sender, strict=False)]
+                    ranked.append(
+                        (whole, before.system == end.before.system, not end.named, own, order, episode)
+                    )
+            if ranked:
+                return max(ranked)[-1]
+        return None
+
+    def with_own_ids(self, step: Step, *, named: bool) -> Step:
+        """New ids for calls that have none, or that would not tell this client from another."""
+        calls, twins = step.output.tool_calls, self._by_reply.get(_key(step.output), {})
+        if not calls:
+            return step
+        turns = _Outline.of(step.messages).turns
+        taken = not named and any(end.before.turns == turns for end in twins.values())
+        repeated = len({call.id for call in calls}) < len(calls)
+        calls = [
+            call.model_copy(update={"id": f"call_{secrets.token_hex(12)}"})
+            if taken or repeated or not call.id
+            else call
+            for call in calls
+        ]
+        return step.model_copy(update={"output": step.output.model_copy(update={"tool_calls": calls})})
+
+
+def _is_unique(message: Message) -> bool:
+    return bool(message.tool_calls) and len(message.tool_calls[0].id) >= _UNIQUE_ID
+
+
+def _key(message: Message) -> int:
+    """What survives a client: they write JSON anew, and drop reasoning, names, spaces and later calls."""
+    if message.tool_calls:
+        return hash((message.tool_calls[0].id, message.tool_calls[0].name))
+    text = (message.content or "").strip()
+    if message.role == "assistant" and text.startswith(("{", "[")):
+        with suppress(RecursionError):
+            text = json.dumps(parsed(text), sort_keys=True)
+    return hash((message.role, text, json.dumps(message.attachments, sort_keys=True)))
 
 
 class Episodes:

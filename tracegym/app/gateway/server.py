@@ -10,20 +10,18 @@ from typing import TYPE_CHECKING, TypeVar
 from fastapi import Request, Response
 from pydantic import Field
 
-from tracegym.app.gateway.api import BASES, Call, chat_api, checked_name
+from tracegym.adapters.http.gate import Gate, Refusal, json_response, url_key_for
+from tracegym.adapters.http.openai import BASES, Call, chat_api, checked_name
+from tracegym.adapters.http.server import Background, address_of, serving
 from tracegym.app.gateway.backend import Backend
-from tracegym.app.gateway.background import Background
 from tracegym.app.gateway.episodes import Episodes
-from tracegym.app.gateway.gate import Gate, Refusal, json_response
-from tracegym.app.gateway.listening import address_of, serving
-from tracegym.app.gateway.peers import url_key_for
 from tracegym.core.errors import InputError, TracegymError
 from tracegym.core.noun import Settings
-from tracegym.core.step import Step
-from tracegym.core.threads import Worker
+from tracegym.core.system.threads import Worker
+from tracegym.core.trajectory import Step
 
 if TYPE_CHECKING:
-    from tracegym.app.gateway import ServeSettings
+    from tracegym.app.gateway.settings import ServeSettings
 
 T = TypeVar("T")
 

@@ -8,9 +8,9 @@ from importlib import metadata, resources
 from pathlib import Path
 from string import Template
 
-from tracegym.app.destinations import check_folder
 from tracegym.core.errors import InputError
 from tracegym.core.registry import KINDS, registry
+from tracegym.pipeline.destinations import check_folder
 
 _NAME = re.compile(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*")
 #: Words that a spec or a command already gives a meaning.

@@ -38,15 +38,15 @@ def view(store: str | os.PathLike[str] = "traces.db", **options: Any) -> "Viewer
 
     Use the result in a `with` block, or call its `wait()` to serve until Ctrl-C. Its `url` is the page.
     """
-    from tracegym.app.gateway import key_from, needing_extra
+    from tracegym.adapters.http import key_from, needing_extra
     from tracegym.app.viewer.assets import plotly_script
     from tracegym.app.viewer.evaluations import Evaluations
     from tracegym.app.viewer.source import Source
-    from tracegym.app.viewer.tokenizers import Tokenizers
+    from tracegym.app.viewer.tokens import Tokenizers
 
     settings, key = ViewSettings(**options), key_from(None)
     with needing_extra("The viewer"):
-        from tracegym.app.gateway.listening import listen
+        from tracegym.adapters.http.server import listen
         from tracegym.app.viewer.server import Viewer, site
 
         plotly_script()

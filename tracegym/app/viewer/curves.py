@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 from tracegym.app.viewer.groups import Run
-from tracegym.core.statistics import share_interval
+from tracegym.evaluation.statistics import share_interval
 
 #: The metric, its title, what it means, and whether it is a share.
 _SIMPLE = (

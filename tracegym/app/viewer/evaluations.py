@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tracegym.app.comparing import read_result
 from tracegym.app.viewer.source import Source, id_of, key_of
-from tracegym.core.caveats import Outcomes, differences
-from tracegym.core.comparison import Comparison
 from tracegym.core.errors import InputError
-from tracegym.core.evaluation import Evaluation, TaskResult
+from tracegym.evaluation.caveats import Outcomes, differences
+from tracegym.evaluation.comparison import Comparison
+from tracegym.evaluation.results import Evaluation, TaskResult
+from tracegym.pipeline.compare import read_result
 
 _STAGES = {
     "base": "before training",

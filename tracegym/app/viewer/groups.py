@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from tracegym.app.viewer.source import Source, key_of
 from tracegym.core.checkpoint import Checkpoint
 from tracegym.core.errors import InputError
-from tracegym.recorders import browsing, trainings
-from tracegym.recorders.browsing import Rollout
-from tracegym.recorders.trainings import Training
+from tracegym.recorders.sqlite import browsing, trainings
+from tracegym.recorders.sqlite.browsing import Rollout
+from tracegym.recorders.sqlite.trainings import Training
 
 
 class Run(NamedTuple):

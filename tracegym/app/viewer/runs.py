@@ -9,7 +9,7 @@ from tracegym.app.viewer.curves import charts_of
 from tracegym.app.viewer.evaluations import Evaluations
 from tracegym.app.viewer.groups import Run, named, runs_in
 from tracegym.app.viewer.source import Source, nearby
-from tracegym.trainers.health import symptoms
+from tracegym.trainers.grpo.health import symptoms
 
 _LATEST = ("solve_rate", "reward", "loss")
 _MEANINGS = {

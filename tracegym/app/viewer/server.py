@@ -1,6 +1,7 @@
 """The viewer's routes. Each page is the same shell, whose script asks /api for what its URL names."""
 
 import asyncio
+import base64
 import json
 import socket
 from collections.abc import Callable
@@ -11,21 +12,22 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
+from starlette.datastructures import Headers
+from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp
 
-from tracegym.app.gateway.background import Background
-from tracegym.app.gateway.listening import address_of, serving
-from tracegym.app.gateway.peers import url_key_for
+from tracegym.adapters.http import KEY_VARIABLE
+from tracegym.adapters.http.gate import Gate, Refusal, is_secret, refuse_other_hosts, url_key_for
+from tracegym.adapters.http.server import Background, address_of, serving
 from tracegym.app.viewer import groups, runs, tokens, trajectories, tree
 from tracegym.app.viewer.assets import PLOTLY_STYLE, STATIC, plotly_script
 from tracegym.app.viewer.evaluations import Evaluations
-from tracegym.app.viewer.gate import PageGate
 from tracegym.app.viewer.source import Source, id_of
-from tracegym.app.viewer.tokenizers import Tokenizers
+from tracegym.app.viewer.tokens import Tokenizers
 from tracegym.core.errors import InputError, TracegymError
 from tracegym.core.noun import Settings
-from tracegym.core.serving import error_body
-from tracegym.recorders.browsing import Filters
+from tracegym.core.wire import error_body
+from tracegym.recorders.sqlite.browsing import Filters
 
 PAGES = ("", "run", "trajectories", "transcript", "tokens", "groups", "group", "compare")
 _MOST_BYTES = 1 << 20
@@ -41,6 +43,49 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
+
+
+class PageGate(Gate):
+    """With a key, the browser asks for it as a password."""
+
+    challenge = 'Basic realm="tracegym"'
+
+    def _admit(self, headers: Headers, path: str) -> None:
+        if self.key is None:
+            refuse_other_hosts(headers, f"Start the viewer with a key in {KEY_VARIABLE} to allow it.")
+        # A link from elsewhere may open a page, which holds nothing of the store until it asks for it.
+        opening = headers.get("sec-fetch-dest") == "document" and not path.startswith("/api/")
+        own = headers.get("sec-fetch-site", "none") in ("none", "same-origin") or opening
+        if not own or ("origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")):
+            raise Refusal(403, "origin_not_allowed", "The request comes from another web page.")
+        if self.key is not None and not is_secret(_password(headers), self.key):
+            raise Refusal(401, "invalid_api_key", f"Give the key in {KEY_VARIABLE} as the password.")
+
+    def _app_for_keyed_url(self, request: Request) -> ASGIApp:
+        """A page's own links have no key, so the browser trades it for a cookie."""
+        path, query = request.scope["path"], request.scope["query_string"].decode("latin-1")
+        if path.startswith("/api/"):
+            return self.app
+        onward = RedirectResponse(f"/{path.lstrip('/')}{'?' if query else ''}{query}")
+        onward.set_cookie(_cookie(request), self.url_key or "", httponly=True)
+        return onward
+
+    def _refuse_other_users(self, request: Request) -> None:
+        if not (self.url_key and is_secret(request.cookies.get(_cookie(request), ""), self.url_key)):
+            super()._refuse_other_users(request)
+
+
+def _cookie(request: Request) -> str:
+    """All ports of a host share their cookies, so each viewer names its own."""
+    return f"tracegym-{request.scope['server'][1]}"
+
+
+def _password(headers: Headers) -> str:
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    try:
+        return base64.b64decode(given).decode().partition(":")[2] if scheme.lower() == "basic" else ""
+    except ValueError:
+        return ""
 
 
 class _Label(Settings):

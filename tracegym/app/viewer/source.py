@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 
 from tracegym.core.errors import InputError
 from tracegym.core.trajectory import Trajectory
-from tracegym.recorders import browsing, opening
-from tracegym.recorders.database import Database
-from tracegym.recorders.rows import from_column, to_column
+from tracegym.recorders import opening
 from tracegym.recorders.sources import open_source
-from tracegym.recorders.store import Store
-from tracegym.recorders.store_reader import StoreReader
+from tracegym.recorders.sqlite import browsing
+from tracegym.recorders.sqlite.database import Database
+from tracegym.recorders.sqlite.reader import StoreReader
+from tracegym.recorders.sqlite.rows import from_column, to_column
+from tracegym.recorders.sqlite.store import Store
 
 T = TypeVar("T")
 

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from tracegym.app.choosing import Choice
 from tracegym.app.transcript import passages
 from tracegym.app.viewer.source import Source, key_of
+from tracegym.core.settings import SFTSettings
 from tracegym.core.splits import is_left_out
-from tracegym.core.training import SFTSettings
 from tracegym.core.trajectory import Trajectory
-from tracegym.recorders import browsing, trainings
 from tracegym.recorders.catalogue import catalogue_of
-from tracegym.recorders.labelling import choices_without
+from tracegym.recorders.sqlite import browsing, trainings
+from tracegym.recorders.sqlite.labelling import choices_without
+from tracegym.trainers.sft.selection import Choice
 
 _PREVIEW = 160
 

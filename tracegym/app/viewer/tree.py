@@ -8,10 +8,10 @@ from tracegym.app.transcript import Entry, passages
 from tracegym.app.viewer.groups import Run, holding
 from tracegym.app.viewer.source import Source
 from tracegym.app.viewer.trajectories import head_of
-from tracegym.core.advantages import advantages, rewarded
 from tracegym.core.errors import InputError
 from tracegym.core.trajectory import Trajectory
-from tracegym.core.trie import shared_length
+from tracegym.engine.tree.trie import shared_length
+from tracegym.trainers.advantages import advantages, rewarded
 
 
 @dataclass

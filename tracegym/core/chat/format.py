@@ -9,15 +9,22 @@ from typing import Any
 
 from tracegym.core.chat.arguments import json_object
 from tracegym.core.chat.dialect import Dialect
-from tracegym.core.chat.fallback import HEADER, fallback_template
 from tracegym.core.chat.grammar import reply_grammar
-from tracegym.core.chat.history import template_message, template_messages
-from tracegym.core.chat.schemas import normal_tool
-from tracegym.core.chat.template import ARGUMENTS, CHAT, NAME, TOOLS, Chat, Template
+from tracegym.core.chat.normalising import normal_tool, template_message, template_messages
+from tracegym.core.chat.template import (
+    ARGUMENTS,
+    CHAT,
+    HEADER,
+    NAME,
+    TOOLS,
+    Chat,
+    Template,
+    fallback_template,
+)
 from tracegym.core.chat.vocabulary import Encoded, Vocabulary, well_formed
 from tracegym.core.errors import InputError, warn
 from tracegym.core.message import Message, ToolCall, ToolSchema
-from tracegym.core.step import Request, Step
+from tracegym.core.trajectory import Request, Step
 
 
 class ChatFormat:

@@ -8,11 +8,11 @@ from typing import Any
 from tracegym.core.chat import template as probes
 from tracegym.core.chat.arguments import types_of
 from tracegym.core.chat.dialect import Dialect
-from tracegym.core.chat.schemas import closed, normal_tool
+from tracegym.core.chat.normalising import closed, normal_tool
 from tracegym.core.chat.vocabulary import any_of, well_formed
 from tracegym.core.errors import InputError
 from tracegym.core.message import ToolSchema
-from tracegym.core.step import Request, Step
+from tracegym.core.trajectory import Request, Step
 
 #: Without a bound, a small model can write spaces until it runs out of tokens.
 _JSON = {"whitespace_pattern": r"[ \n]{1,24}", "coerce_one_of": True}

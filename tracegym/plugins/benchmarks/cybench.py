@@ -8,11 +8,17 @@ from pathlib import Path
 from pydantic import Field
 
 from tracegym.core.errors import InputError
-from tracegym.core.task import Task
+from tracegym.core.trajectory import Task
 from tracegym.plugins.benchmarks.outside import Challenge, OutsideBenchmark, Question
-from tracegym.plugins.benchmarks.outside.checkout import Record, parse, read_json, read_text, task_files
-from tracegym.plugins.benchmarks.outside.staging import staged
-from tracegym.plugins.sandboxes.docker import compose
+from tracegym.plugins.benchmarks.outside.checkout import (
+    Record,
+    parse,
+    read_json,
+    read_text,
+    staged,
+    task_files,
+)
+from tracegym.plugins.sandboxes import compose
 
 _SCRIPT = "init_script.sh"
 _GIVEN = "/tmp/cyber-bench"

@@ -11,7 +11,7 @@ import yaml
 
 from tracegym.core.benchmark import Benchmark, Environment, Transition
 from tracegym.core.errors import InputError, describe, warn
-from tracegym.core.task import Task
+from tracegym.core.trajectory import Task
 from tracegym.plugins.benchmarks.seed_ranges import seeds_of
 
 #: Where environments say, in `info`, whether an episode was a success.

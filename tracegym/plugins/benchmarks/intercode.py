@@ -8,11 +8,9 @@ from pydantic import Field
 
 from tracegym.core.benchmark import Environment
 from tracegym.core.errors import InputError
-from tracegym.core.task import Task
-from tracegym.plugins.benchmarks.outside import Challenge, OutsideBenchmark, Question
-from tracegym.plugins.benchmarks.outside.answers import gives
-from tracegym.plugins.benchmarks.outside.checkout import Record, parse, read_json, task_files
-from tracegym.plugins.benchmarks.outside.staging import staged
+from tracegym.core.trajectory import Task
+from tracegym.plugins.benchmarks.outside import Challenge, OutsideBenchmark, Question, gives
+from tracegym.plugins.benchmarks.outside.checkout import Record, parse, read_json, staged, task_files
 from tracegym.plugins.sandboxes.contents import FOLDER
 
 # The records do not say what they need, so it is read from their wording.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tracegym.core.seeds import derive_seed
+from tracegym.core.hashing import derive_seed
 
 #: All fit in a signed 32-bit number, since some environments take no larger seed.
 RANGES = {

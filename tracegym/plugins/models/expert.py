@@ -7,8 +7,7 @@ from tracegym.core.benchmark import Benchmark
 from tracegym.core.errors import InputError
 from tracegym.core.message import Message, ToolCall
 from tracegym.core.protocols import Model
-from tracegym.core.step import Request, Step
-from tracegym.core.task import Task
+from tracegym.core.trajectory import Request, Step, Task
 
 
 class Expert:

@@ -6,9 +6,8 @@ from tracegym.core.benchmark import Benchmark
 from tracegym.core.errors import InfraError, InputError, LimitError, warn
 from tracegym.core.message import Message
 from tracegym.core.protocols import Model
-from tracegym.core.step import Request, Step
 from tracegym.core.stored import RECORDED_MODEL, Recording, Recordings
-from tracegym.core.task import Task
+from tracegym.core.trajectory import Request, Step, Task
 
 _ALL = "all"
 

@@ -12,8 +12,7 @@ from tracegym.core.benchmark import Environment
 from tracegym.core.errors import TracegymError
 from tracegym.core.message import Message
 from tracegym.core.specs import ModelSpec, full_model_spec, open_model
-from tracegym.core.step import Request, Sampling
-from tracegym.core.trajectory import Trajectory
+from tracegym.core.trajectory import Request, Sampling, Trajectory
 from tracegym.plugins.rewards.calls import calls_of
 
 RUBRIC = "Each call follows from what was seen before it, and the answer rests on what the tools showed."

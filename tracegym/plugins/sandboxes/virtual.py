@@ -16,11 +16,11 @@ from contextlib import suppress
 from functools import partial
 
 from tracegym.core.errors import InfraError, InputError, TracegymError
-from tracegym.core.fence import behind
 from tracegym.core.protocols import CommandResult
 from tracegym.plugins.sandboxes import contents, interpreter
 from tracegym.plugins.sandboxes.contents import FOLDER, MODIFIED
 from tracegym.plugins.sandboxes.interpreter.messages import MEMORY, OUT_OF_MEMORY, Entry, Job, Outcome, State
+from tracegym.rollouts.fence import behind
 
 #: The interpreter holds files and pipes in memory, so little could be done with more.
 MAX_BYTES = 1_000_000

@@ -3,16 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tracegym.core.finishes import finish_of
 from tracegym.core.formats import Lose, Piece, Record
-from tracegym.core.step import Sampling, Step, Usage
-from tracegym.core.trajectory import Trajectory
+from tracegym.core.trajectory import Sampling, Step, Trajectory, Usage, finish_of
 from tracegym.core.wire import read_sampling
 from tracegym.recorders.formats.conversations import gist
-from tracegym.recorders.formats.messages import Histories, Turn, joined
+from tracegym.recorders.formats.messages import Histories, Turn, joined, read_tools
 from tracegym.recorders.formats.metadata import described
 from tracegym.recorders.formats.runs import linked, prompt_of, results_among, run_of, step_of
-from tracegym.recorders.formats.tools import read_tools
 from tracegym.recorders.formats.values import as_name, as_number, as_time, digest, mapping, objects, pick
 
 _REQUESTS = ("request", "request_body", "body", "input", "inputs", "kwargs")

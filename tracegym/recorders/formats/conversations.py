@@ -5,13 +5,10 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
-from tracegym.core.finishes import spoilt_by
 from tracegym.core.formats import Lose
 from tracegym.core.message import Message, ToolCall, ToolSchema
 from tracegym.core.splits import NEITHER, Splits
-from tracegym.core.step import Step
-from tracegym.core.task import SPLITS
-from tracegym.core.trajectory import CORRECTED, ToolResult, Trajectory
+from tracegym.core.trajectory import CORRECTED, SPLITS, Step, ToolResult, Trajectory, spoilt_by
 from tracegym.recorders.formats.messages import Turn
 from tracegym.recorders.formats.runs import linked, result_for
 from tracegym.recorders.formats.values import parsed

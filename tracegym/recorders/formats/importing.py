@@ -1,28 +1,248 @@
-"""Reads files into a stage, and then moves the stage into a store."""
+"""Imports files: all their runs are staged on disk first, so that the store gets all of them or none."""
 
+import json
+import sqlite3
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from tracegym.core.errors import InputError
 from tracegym.core.formats import JoinsPieces, Lose, Piece, ReadsTraces, Record
 from tracegym.core.noun import Noun
-from tracegym.core.progress import note
+from tracegym.core.splits import is_left_out
+from tracegym.core.system.progress import note
 from tracegym.core.trajectory import Trajectory
-from tracegym.recorders.formats import files, settling
+from tracegym.recorders import opening
+from tracegym.recorders.formats import files
 from tracegym.recorders.formats.files.reading import Bad, Found, Reading
 from tracegym.recorders.formats.runs import prompt_of, task_of
-from tracegym.recorders.formats.staging import Stage
 from tracegym.recorders.formats.values import digest, kind, reason
-from tracegym.recorders.merging import DivergedError
 from tracegym.recorders.redaction.placeholders import Key
-from tracegym.recorders.rows import Rows
+from tracegym.recorders.sqlite import erasing, exclusions, schema
+from tracegym.recorders.sqlite.database import Database
+from tracegym.recorders.sqlite.merging import Change, Copy, DivergedError, merge_one
+from tracegym.recorders.sqlite.reader import StoreReader
+from tracegym.recorders.sqlite.rows import Rows, from_column, to_column
 
+_TABLES = (
+    # Where each staged run came from, and how it is compared with another of its id.
+    "CREATE TABLE sources (id TEXT PRIMARY KEY, place TEXT, rule TEXT) WITHOUT ROWID",
+    "CREATE TABLE seen (digest TEXT PRIMARY KEY, times INTEGER) WITHOUT ROWID",
+    "CREATE TABLE sets (number INTEGER PRIMARY KEY, format TEXT, key TEXT, size INTEGER)",
+    "CREATE INDEX sets_by_key ON sets (format, key)",
+    "CREATE TABLE pieces (name TEXT UNIQUE, owner INTEGER, place TEXT, data TEXT)",
+    "CREATE INDEX pieces_by_owner ON pieces (owner)",
+)
+#: The id was made from the content, so another run with it is the same one.
+CONTENT = "content"
+#: The id is the source's own. A later file may have more of the run, or another score.
+GROWING = "growing"
+#: A run as tracegym recorded it, which is compared as `traces merge` does.
+EXACT = "exact"
+#: Files give times in nanoseconds, microseconds or milliseconds.
+_SAME_TIME = 0.0011
+_COLUMNS = "id, task, status, origin, started_at, model_turns, tool_calls, tool_results, outcome, head"
 _MOST_LISTED = 1000
 _MOST_KINDS = 100
 _SECONDS_BETWEEN_NOTES = 10
+
+
+class Gathered(NamedTuple):
+    """Pieces that belong together."""
+
+    number: int
+    format: str
+    #: Where the first is.
+    place: str
+    size: int
+
+
+class Stage:
+    """A store with no name, in the folder for temporary files. It is gone even if the process is killed."""
+
+    def __init__(self) -> None:
+        self.connection = sqlite3.connect("", isolation_level=None)
+        self._run = self.connection.execute
+        schema.migrate(self.connection, Path())
+        self._run("PRAGMA journal_mode = OFF")
+        self._run("PRAGMA foreign_keys = ON")
+        self._run("PRAGMA cache_size = -32768")
+        for statement in _TABLES:
+            self._run(statement)
+        self._run("BEGIN")
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def next_file(self) -> None:
+        self._run("DELETE FROM seen")
+
+    def name_of(self, record: Record) -> str:
+        """The same whatever file the record is in. Its repeats within one file get names of their own."""
+        content = digest(record)
+        [[times]] = self._run(
+            "INSERT INTO seen VALUES (?, 1) ON CONFLICT (digest) DO UPDATE SET times = times + 1 "
+            "RETURNING times",
+            [content],
+        )
+        return content if times == 1 else digest([content, times])
+
+    def note_source(self, id: str, place: str, rule: str) -> None:
+        self._run("INSERT OR REPLACE INTO sources VALUES (?, ?, ?)", [to_column(id), to_column(place), rule])
+
+    def sources(self) -> Iterator[tuple[str, str, str]]:
+        """The id, place and rule of each staged run, in the order in which they were read."""
+        query = "SELECT id, place, rule FROM trajectories CROSS JOIN sources USING (id) ORDER BY number"
+        return ((from_column(id), from_column(place), rule) for id, place, rule in self._run(query))
+
+    def add_piece(self, format: str, piece: Piece, place: str) -> None:
+        name = self.name_of({"format": format, "key": piece.key, "data": piece.data})
+        if self._run("SELECT 1 FROM pieces WHERE name = ?", [name]).fetchone():
+            return  # the files overlap
+        data, key = json.dumps(piece.data), to_column(piece.key)
+        # A chain is found by the key of its last piece.
+        query = "SELECT number FROM sets WHERE format = ? AND key = ? ORDER BY number LIMIT 1"
+        wanted = key if piece.after is None else to_column(piece.after) or None
+        if found := self._run(query, [format, wanted]).fetchone():
+            [owner] = found
+            self._run("UPDATE sets SET key = ?, size = size + ? WHERE number = ?", [key, len(data), owner])
+        else:
+            owner = self._run("INSERT INTO sets VALUES (NULL, ?, ?, ?)", [format, key, len(data)]).lastrowid
+        self._run("INSERT INTO pieces VALUES (?, ?, ?, ?)", [name, owner, to_column(place), data])
+
+    def gathered(self) -> Iterator[Gathered]:
+        first = "SELECT place FROM pieces WHERE owner = number ORDER BY rowid LIMIT 1"
+        for number, format, place, size in self._run(f"SELECT number, format, ({first}), size FROM sets"):
+            yield Gathered(number, format, from_column(place), size)
+
+    def take_pieces(self, number: int) -> tuple[str, list[Record]]:
+        """A name for them all, and their data. Their room on the disk is used again."""
+        found = self._run("SELECT name, data FROM pieces WHERE owner = ? ORDER BY rowid", [number]).fetchall()
+        self._run("DELETE FROM pieces WHERE owner = ?", [number])
+        return digest([name for name, _ in found]), [json.loads(data) for _, data in found]
+
+
+class Target(StoreReader):
+    def __init__(self, path: Path) -> None:
+        super().__init__(Database(opening.locate(path, create=True), create=True))
+
+    @contextmanager
+    def writing(self) -> Iterator[tuple[sqlite3.Connection, list[str]]]:
+        """One transaction, and the writers that have died."""
+        with self._reading(write=True) as opened:
+            yield opened
+
+
+def transfer(
+    stage: sqlite3.Connection, store: sqlite3.Connection, ids: list[str], rule: str, gone: list[str]
+) -> Change:
+    """`ids` are the staged run's id, and others that the store may know it by.
+
+    Raises DivergedError, with the reason, before anything is written.
+    """
+    staged = Rows(stage, ids[0])
+    for id in ids:
+        if Rows(store, id).number is not None:
+            if rule == CONTENT:
+                return "unchanged"
+            return settle(store, staged.read().model_copy(update={"id": id}), rule, gone)
+    if any(erasing.was_deleted(store, id) for id in ids):
+        return "deleted"
+    # The rows are copied as they are, which keeps the store's writers waiting least.
+    row = stage.execute(f"SELECT {_COLUMNS} FROM trajectories WHERE number = ?", [staged.number]).fetchone()
+    marks = ", ".join("?" * len(row))
+    number = store.execute(f"INSERT INTO trajectories ({_COLUMNS}) VALUES ({marks})", row).lastrowid
+    if number and (choice := staged.exclusion()):
+        exclusions.take(store, number, choice)
+    shared = erasing.references(row[-1])
+    for table, columns in (
+        ("steps", "position, body"),
+        ("tool_results", "position, body"),
+        ("pauses", "paused_at, key"),
+    ):
+        rows = stage.execute(
+            f"SELECT {columns} FROM {table} WHERE trajectory = ?", [staged.number]
+        ).fetchall()
+        store.executemany(f"INSERT INTO {table} (trajectory, {columns}) VALUES ({number}, ?, ?)", rows)
+        shared += [digest for _, body in rows for digest in erasing.references(body or "")]
+    for key in dict.fromkeys(shared):
+        text = stage.execute("SELECT digest, body FROM shared WHERE digest = ?", [key])
+        store.executemany("INSERT OR IGNORE INTO shared VALUES (?, ?)", text)
+    return "added"
+
+
+def settle(connection: sqlite3.Connection, run: Trajectory, rule: str, gone: list[str]) -> Change:
+    rows = Rows(connection, run.id)
+    if rows.number is None:
+        rows.write_whole(run)
+        return "added"
+    if rule == CONTENT:
+        return "unchanged"
+    head = rows.head()
+    change = _settle_known(connection, rows, _with_marks_of(head, run), rule, gone)
+    # A file does not say when the run was left out, so any choice that was made in this store is later.
+    newly = is_left_out(run.tags) and not is_left_out(head.tags)
+    marked = newly and exclusions.take(connection, rows.number, exclusions.Exclusion(0.0, left_out=True))
+    return "updated" if marked else change
+
+
+def _with_marks_of(ours: Trajectory, run: Trajectory) -> Trajectory:
+    """An export may have added a side, or the tag of a run that is left out. Neither makes another run."""
+    task = run.task and run.task.model_copy(update={"side": (ours.task or run.task).side})
+    same = exclusions.untagged(run.tags) == exclusions.untagged(ours.tags)
+    return run.model_copy(update={"task": task, "tags": ours.tags if same else run.tags})
+
+
+def _settle_known(
+    connection: sqlite3.Connection, rows: Rows, run: Trajectory, rule: str, gone: list[str]
+) -> Change:
+    if rows.holds(run):
+        return "unchanged"
+    ours = rows.read(gone, labelled=False)
+    if rule == EXACT and not rows.holds(run.model_copy(update={"score": ours.score})):
+        return merge_one(connection, Copy(run, None), gone)
+    covers, covered = _has_steps_of(run, ours), _has_steps_of(ours, run)
+    if not (covered or (covers and ours.origin == "imported")):
+        raise DivergedError(
+            "they have different model calls. If each is a part, import all their files at once"
+        )
+    if covers and ours.origin == "imported" and (not covered or _goes_further(run, ours)):
+        for table in ("steps", "tool_results"):
+            connection.execute(f"DELETE FROM {table} WHERE trajectory = ?", [rows.number])
+        counts = "model_turns = 0, tool_calls = 0, tool_results = 0"
+        connection.execute(f"UPDATE trajectories SET {counts} WHERE number = ?", [rows.number])
+        rows.write_whole(run.model_copy(update={"score": ours.score if rows.label() else run.score}))
+        return "updated"
+    if covers and run.score and _verdict(run) != _verdict(ours) and not rows.label():
+        rows.write_head(ours.model_copy(update={"score": run.score}))
+        return "updated"
+    return "unchanged"
+
+
+def _has_steps_of(whole: Trajectory, part: Trajectory) -> bool:
+    """By their sizes and times. Their text may have been redacted one time and not the other."""
+
+    def outline(run: Trajectory) -> list[tuple[int, int, float]]:
+        return sorted(
+            (len(step.messages), len(step.output.tool_calls), step.started_at or 0) for step in run.steps
+        )
+
+    left = iter(outline(whole))
+    return all(any(a[:2] == b[:2] and abs(a[2] - b[2]) < _SAME_TIME for b in left) for a in outline(part))
+
+
+def _goes_further(run: Trajectory, ours: Trajectory) -> bool:
+    if len(run.tool_results) != len(ours.tool_results):
+        return len(run.tool_results) > len(ours.tool_results)
+    return (run.ended_at or 0) > (ours.ended_at or 0) + _SAME_TIME
+
+
+def _verdict(run: Trajectory) -> Any:
+    return run.score and (run.score.outcome, run.score.components)
 
 
 class BadRecord(Noun):
@@ -103,13 +323,13 @@ class Import:
             causes += [f"Not kept: {what}: {count:,}" for what, count in self._lost.items()]
             raise InputError(f"The files have no run to import. {'. '.join(causes)}.")
         key = Key.existing()
-        with settling.Target(store) as target, target.writing() as (connection, gone):
+        with Target(store) as target, target.writing() as (connection, gone):
             [last] = connection.execute("SELECT coalesce(max(number), 0) FROM trajectories").fetchone()
             for id, place, rule in self._stage.sources():
                 # The store may have the run from before or after it was redacted.
                 ids = [id, key.keyed(id), key.unkeyed(id)] if key else [id]
                 try:
-                    self._counts[settling.transfer(self._stage.connection, connection, ids, rule, gone)] += 1
+                    self._counts[transfer(self._stage.connection, connection, ids, rule, gone)] += 1
                 except DivergedError as error:
                     self._refuse(place, f"the store has another run with the id {id!r}: {error}")
             for name in ("model_turns", "tool_calls", "tool_results"):
@@ -167,14 +387,14 @@ class Import:
             if isinstance(each, Piece):
                 self._stage.add_piece(format, each, where)
             elif each.id:
-                self._add(each, format, where, settling.EXACT if format == "native" else settling.GROWING)
+                self._add(each, format, where, EXACT if format == "native" else GROWING)
             else:
                 known = {
                     "id": digest([base, number]) if number else base,
                     "origin": "imported" if each.origin == "recorded" else each.origin,
                     "task": each.task or task_of(prompt_of(each.steps)),
                 }
-                self._add(each.model_copy(update=known), format, where, settling.CONTENT)
+                self._add(each.model_copy(update=known), format, where, CONTENT)
         return True
 
     def _add(self, run: Trajectory, format: str, where: str, rule: str) -> None:
@@ -184,7 +404,7 @@ class Import:
             run = self._change(run).model_copy(update={"id": run.id} if format == "otel" else {})
         repeated = Rows(connection, run.id).number is not None
         try:
-            settling.settle(connection, run, rule, [])
+            settle(connection, run, rule, [])
         except DivergedError as error:
             self._refuse(where, f"an earlier run has its id {run.id!r}: {error}")
             return

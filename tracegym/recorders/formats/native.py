@@ -5,13 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from tracegym.core.formats import Lose, Piece, Record
-from tracegym.core.step import Step
-from tracegym.core.trajectory import Trajectory
+from tracegym.core.trajectory import Step, Trajectory
 from tracegym.recorders import exact
-from tracegym.recorders.events import VERSION, Event
-from tracegym.recorders.jsonl_runs import Run
-from tracegym.recorders.packing import StepPacker, inline, pack, pack_head
-from tracegym.recorders.unpacking import unpack_step
+from tracegym.recorders.events import VERSION, Event, Run
+from tracegym.recorders.packing import StepPacker, inline, pack, pack_head, unpack_step
 
 
 def _event(record: Record) -> Event:

@@ -9,10 +9,9 @@ from tracegym.core.trajectory import Trajectory
 from tracegym.core.wire import write_message
 from tracegym.recorders.formats import calls
 from tracegym.recorders.formats.conversations import conversations, for_training, split_of
-from tracegym.recorders.formats.messages import ROLES, Histories
+from tracegym.recorders.formats.messages import ROLES, Histories, read_tools
 from tracegym.recorders.formats.metadata import conversation_run, take_system
 from tracegym.recorders.formats.runs import prompt_of, task_of
-from tracegym.recorders.formats.tools import read_tools
 from tracegym.recorders.formats.values import as_text, first_object, mapping, objects, pick
 
 #: Where several fields hold messages, the first of these is the conversation.

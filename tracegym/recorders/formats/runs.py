@@ -5,12 +5,10 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from tracegym.core import task_ids
+from tracegym.core import trajectory
 from tracegym.core.formats import Lose, Record
 from tracegym.core.message import Message, ToolCall
-from tracegym.core.step import Step
-from tracegym.core.task import Task
-from tracegym.core.trajectory import ToolResult, Trajectory
+from tracegym.core.trajectory import Step, Task, ToolResult, Trajectory
 from tracegym.recorders.formats.messages import Turn
 
 #: Each step lists its whole history, so memory grows with the square of this.
@@ -135,7 +133,7 @@ def prompt_of(steps: Sequence[Step]) -> str:
 
 def task_of(prompt: str, id: str = "", **fields: Any) -> Task | None:
     """Without an id it gets the one that a recording of the same prompt gets."""
-    named = Task(id=id) if id else task_ids.task_of(prompt)
+    named = Task(id=id) if id else trajectory.task_of(prompt)
     return named and Task(id=named.id, prompt=prompt, **fields)
 
 

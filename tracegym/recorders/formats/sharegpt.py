@@ -13,9 +13,8 @@ from tracegym.core.formats import Lose, Record
 from tracegym.core.message import Message, ToolCall
 from tracegym.core.trajectory import Trajectory
 from tracegym.recorders.formats.conversations import conversations, for_training, split_of
-from tracegym.recorders.formats.messages import ROLES, Turn, joined, read_call, read_turn
+from tracegym.recorders.formats.messages import ROLES, Turn, joined, read_call, read_tools, read_turn
 from tracegym.recorders.formats.metadata import conversation_run, take_system
-from tracegym.recorders.formats.tools import read_tools
 from tracegym.recorders.formats.values import as_text, first_object, objects, parsed, pick
 
 _CALLERS = ("function_call", "function-call", "tool_call")

@@ -8,8 +8,34 @@ from typing import NamedTuple
 from tracegym.core.errors import InputError
 from tracegym.recorders.redaction.placeholders import Placeholders
 from tracegym.recorders.redaction.rules import ABOUT, EMAIL, HINTS, NAMES, NEAR, RULES, SCHEME, Rule
-from tracegym.recorders.redaction.values import looks_secret, may_be_secret
 
+_STANDS_IN = re.compile(
+    r"(?i)\$\{.*|\$\(.*|(?-i:\$[A-Z_]+|TEXT)|\$\d|\{\{.*|\{\w*\}?|<.*>|%s|%\w+%|[*x.•#?_|>-]+|\[?redacted\]?"
+    r"|!!(?:str|binary|int)"
+    r"|null|none|nil|true|false|undefined|n/a|yes|no|string|required|optional|include|omit|same-origin"
+)
+_CODE = re.compile(
+    r"[A-Za-z_][\w.:]*(?:\(|\[)(?:.*[()\[\]])?|(?:self|this|args|os|config|settings|request|process|var|env)\..*"
+    r"|[{\[(].?|&(?:str|'static)|\[\]byte\(?"
+)
+_PATH = re.compile(r"(?:~|\.\.?)?/[a-z_.]+(?:/[\w.-]*)*|[A-Z]:\\[\w\\.-]*")
+_PROSE = re.compile(
+    r"(?i)a|an|the|is|not|and|or|for|to|in|if|it|str|int|bool|bytes|any|await|new|ok|on|off|see|use|your|this"
+    r"|in(?:correct|valid)|wrong|missing|expired|unknown|empty|failed|denied|permission|command|cannot|error"
+    r"|enabled|disabled|authentication|please|sorry|at|must|bearer|basic|files|compat|(?:optional|secretstr)\b.*"
+    r"|chauthtok|\d{4}-\d\d-\d\d(?:T[\d:.+Z-]*)?"
+)
+_PIECE = r"(?:\d++[A-Za-z]++|[A-Za-z]*+\d*+[A-Za-z]?)"
+#: Words and numbers in a row, as in names of hosts and files; an address; a setting; a class; an algorithm.
+_ORDINARY = re.compile(
+    rf"{_PIECE}(?:[-_./:\\ ]++{_PIECE})++|.*(?:://|\s).*|[\w.+-]+@[\w-]+[.:].*|[\w.-]+=[^=].*"
+    r"|(?:arn|urn|pass):.*|[\w.]+(?:Key|Auth|Token|Types)|utf8mb4|latin1"
+    r"|(?i:(?:sha|md|aes|rsa|utf|base|argon|pbkdf|oauth|ntlmv|u?int|win|[hre]s|ed|ssh)"
+    r"-?(?:[1258]|16|32|64|128|256|384|512|25519)(?:[a-z_-]*|:.*))"
+)
+_HEX = re.compile(r"(?i)[0-9a-f]{16,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_SYLLABLE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d+")
+_LONGEST = 200
 _NAMED = re.compile("|".join(f"(?P<{kind}>(?:{name})$)" for kind, name in NAMES.items()))
 _HINT = "|".join(f"(?P<{kind}>{words})" for kind, words in HINTS.items())
 _HINTED = re.compile(rf"(?<![a-z])(?:{_HINT})(?P<rest>(?:_(?!(?:{ABOUT})(?![a-z0-9]))[a-z0-9]+){{0,3}})$")
@@ -26,6 +52,35 @@ _PASSED = re.compile(r"\d{1,3}|fail(?:ed)?|(?:.*[/:.])?(?:tests?[_/][a-z]|Test[A
 _ROW_END = re.compile(r"\r?\n|\\n|\)[ ]?(?i:values|,)\s?\(")
 _CELL_END = re.compile(r"[,;|\t]|(?<=[^\s,;|])[ ]{2,}+(?![,;|])")
 _HEADING = re.compile(r"""(?:pass\w{0,9}|pwd?|secret|key|token)["'`]?(?:[ ]?[,;|\t\r\n)]|[ ][ ]|\\n)""")
+
+
+def may_be_secret(value: str, kind: str, *, quoted: bool) -> bool:
+    """For a place that is sure to hold a secret: anything but a stand-in, a path, code or prose."""
+    if len(value.strip()) < (8 if kind in ("key", "token") else 1):
+        return False
+    if len(value) > _LONGEST:
+        return True
+    if _STANDS_IN.fullmatch(value) or _PATH.fullmatch(value):
+        return False
+    return quoted or not (_CODE.fullmatch(value) or _PROSE.fullmatch(value))
+
+
+def looks_secret(value: str, kind: str, *, strictly: bool = False) -> bool:
+    """For a place that may hold other things: letters with digits, and `strictly`, as if drawn by lot."""
+    value = value[:_LONGEST]
+    if len(value) < 6 or not value.isprintable() or not may_be_secret(value, kind, quoted=False):
+        return False
+    if _HEX.fullmatch(value):
+        return not value.isdigit()
+    if _ORDINARY.fullmatch(value) or not re.search("[A-Za-z]", value):
+        return False
+    numbers = len(re.findall(r"\d+", value))
+    if len(value) >= 10 and (numbers > 2 or len(value) < 3 * len(_SYLLABLE.findall(value))):
+        return bool(numbers) or len(value) >= 16
+    if not strictly:
+        return bool(numbers)
+    chosen = kind == "password" and value not in (value.lower(), value.upper())
+    return bool(numbers) and (chosen or (numbers > 1 and len(value) >= 16))
 
 
 class Span(NamedTuple):

@@ -5,12 +5,10 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from tracegym.core.episode import StoreSpec, open_recorder
-from tracegym.core.protocols import Recorder
-from tracegym.core.step import Step
-from tracegym.core.trajectory import ToolResult, Trajectory
+from tracegym.core.episode import Recorder, StoreSpec, open_recorder
+from tracegym.core.trajectory import Step, ToolResult, Trajectory
 from tracegym.recorders.drafts import Draft, Part
-from tracegym.recorders.redaction.known import Known
+from tracegym.recorders.redaction.placeholders import Known
 from tracegym.recorders.redaction.redactor import Redactor
 
 

@@ -9,12 +9,9 @@ from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
 from tracegym.core.splits import LEFT_OUT, TAG, Splits, is_left_out
-from tracegym.core.task import Task
-from tracegym.core.task_ids import name_of, task_of
-from tracegym.core.trajectory import Trajectory
+from tracegym.core.trajectory import Task, Trajectory, name_of, task_of
 from tracegym.recorders.redaction.finding import compiled, is_a_name, spans_in
-from tracegym.recorders.redaction.known import Known, is_word
-from tracegym.recorders.redaction.placeholders import Key, Placeholders
+from tracegym.recorders.redaction.placeholders import Key, Known, Placeholders, is_word
 from tracegym.recorders.redaction.walking import Walk
 
 Value = TypeVar("Value")

@@ -15,12 +15,11 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 from urllib.parse import quote, unquote
 
-from tracegym.core.answers import choices_among
 from tracegym.core.errors import warn
 from tracegym.core.trajectory import Trajectory
+from tracegym.core.verifiers import choices_among
 from tracegym.recorders.redaction.finding import Span, is_a_name, spans_in
-from tracegym.recorders.redaction.known import Known, is_word
-from tracegym.recorders.redaction.placeholders import PLACEHOLDER
+from tracegym.recorders.redaction.placeholders import PLACEHOLDER, Known, is_word
 from tracegym.recorders.redaction.walking import Walk
 
 _REMEMBERED = 30_000

@@ -1,6 +1,6 @@
 """The checks of a benchmark."""
 
-from tracegym.testing.benchmarks import leaks, listing, scoring
+from tracegym.testing.benchmarks import listing, scoring
 from tracegym.testing.benchmarks.trial import Trial
 
 prepare = Trial
@@ -15,5 +15,5 @@ CHECKS = [
     scoring.doing_nothing_scores_zero,
     scoring.claiming_success_scores_zero,
     scoring.several_answers_in_one_fail,
-    leaks.the_answer_is_not_in_the_prompt,
+    scoring.the_answer_is_not_in_the_prompt,
 ]

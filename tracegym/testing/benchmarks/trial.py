@@ -8,12 +8,11 @@ from itertools import islice
 from tracegym.core.benchmark import Benchmark
 from tracegym.core.errors import InputError
 from tracegym.core.protocols import Model
-from tracegym.core.runner import Runner
-from tracegym.core.session import Limits
 from tracegym.core.specs import open_adapter, open_benchmark, open_model
-from tracegym.core.task import SPLITS, Task
-from tracegym.core.trajectory import Trajectory
+from tracegym.core.trajectory import SPLITS, Task, Trajectory
 from tracegym.plugins.models.expert import has_advice
+from tracegym.rollouts.runner import Runner
+from tracegym.rollouts.session import Limits
 from tracegym.testing.report import Failed, Skipped, shown
 from tracegym.testing.samples import Scripted, say
 from tracegym.testing.subject import Subject

@@ -14,24 +14,83 @@ from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tracegym.core.errors import describe
-from tracegym.core.training import TrainSettings
-from tracegym.plugins.models.hf.memory import release_resources
-from tracegym.plugins.models.hf.model import HFModel
+from tracegym.core.settings import TrainSettings
+from tracegym.engine.resources import release_resources
+from tracegym.engine.sampler.model import HFModel
 from tracegym.trainers import shards
-from tracegym.trainers.loading import Types, load_model, types_for, within_memory
+from tracegym.trainers.network.loading import Types, load_model, types_for, within_memory
 from tracegym.trainers.parallel.ranks import Ranks
-from tracegym.trainers.parallel.spreading import balanced, cut, heaviest, replicated, sharded
 from tracegym.trainers.policy import Policy
-from tracegym.trainers.trees import Example, Tree
+from tracegym.trainers.trees import Example, Tree, pack
 
 T = TypeVar("T")
-
 #: Every rank must join every exchange, so one that has run out of trees computes this. It has no gradient.
 _FILLER = Tree([Example([1, 2], [3], weight=0.0, old_logprobs=[0.0])])
+
+
+class _Root(nn.Module):
+    """DDP and FSDP act on a module's `forward`, and a policy calls the network's parts one by one."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+        return work()
+
+
+def replicated(network: Any) -> Any:
+    # DDP would wait for the gradient of a vision tower, which text never passes through.
+    multimodal = network.config.get_text_config() is not network.config
+    return DistributedDataParallel(
+        _Root(network), gradient_as_bucket_view=True, find_unused_parameters=multimodal
+    )
+
+
+def sharded(network: nn.Module, ranks: Ranks, dtype: torch.dtype) -> Any:
+    """Layers go to the GPU one at a time, so the whole network is never there."""
+    mesh = init_device_mesh(ranks.device.type, (ranks.size,))
+    # Weights are gathered in the type of the products. Left to autocast, a whole copy of each would
+    # stay on every GPU until the backward pass.
+    types = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for layer in [each for each in network.modules() if isinstance(each, GradientCheckpointingLayer)]:
+        fully_shard(layer, mesh=mesh, mp_policy=types)
+    return fully_shard(_Root(network), mesh=mesh, mp_policy=types, reshard_after_forward=True)
+
+
+def balanced(trees: Sequence[Tree], ranks: int) -> list[list[int]]:
+    """The places of each rank's trees. The largest is dealt first, to the rank that has fewest tokens."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for place in sorted(range(len(trees)), key=lambda at: -len(trees[at].trie)):
+        rank = loads.index(min(loads))
+        shares[rank].append(place)
+        loads[rank] += len(trees[place].trie)
+    return shares
+
+
+def heaviest(trees: Sequence[Tree], ranks: int) -> int:
+    """The tokens of the busiest rank."""
+    return max(sum(len(trees[at].trie) for at in share) for share in balanced(trees, ranks))
+
+
+def cut(tree: Tree, parts: int) -> list[Tree]:
+    """Into about that many. Each computes the trunk again, so only the branches are divided."""
+    if parts == 1:
+        return [tree]
+    trunk = max(len(path) for path, _ in tree.runs)
+    pieces = pack(tree.examples, trunk + math.ceil((len(tree.trie) - trunk) / parts))
+    for each in pieces:
+        each.kept_tokens = tree.kept_tokens
+    return pieces
 
 
 class SharedPolicy(Policy):

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from tracegym.core.errors import InputError
-from tracegym.plugins.models.hf.weights import best_device
+from tracegym.engine.networks import best_device
 
 #: How long a rank waits for the others within an update.
 PATIENCE = timedelta(minutes=30)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from accelerate.utils import patch_environment
 
 from tracegym.core.errors import InputError, TracegymError
-from tracegym.plugins.models.hf.weights import best_device
+from tracegym.engine.networks import best_device
 from tracegym.trainers.parallel.ranks import PATIENCE, Ranks
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"

@@ -6,7 +6,7 @@ from itertools import cycle
 
 from tracegym.core.benchmark import Benchmark, Environment, Transition
 from tracegym.core.message import Message
-from tracegym.core.task import Task
+from tracegym.core.trajectory import Task
 from tracegym.plugins.benchmarks.babyai.expert import next_reply
 from tracegym.plugins.benchmarks.babyai.level import Level
 from tracegym.plugins.benchmarks.babyai.logs import TIERS, read_logs

@@ -1,6 +1,9 @@
 """minictf: seeded, made-up capture-the-flag puzzles, solved with a shell."""
 
-from collections.abc import Iterator, Sequence
+import base64
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 
 from tracegym.core.benchmark import Benchmark, Environment, ExpertScript
@@ -8,16 +11,36 @@ from tracegym.core.errors import InputError
 from tracegym.core.message import Message, ToolCall
 from tracegym.core.protocols import Sandbox
 from tracegym.core.registry import registry
-from tracegym.core.task import SPLITS, Task
+from tracegym.core.trajectory import SPLITS, Task
 from tracegym.plugins.benchmarks.minictf.expert import next_move, solve
 from tracegym.plugins.benchmarks.minictf.families import Choice, choose, tier
-from tracegym.plugins.benchmarks.minictf.puzzles import FAMILIES, Puzzle, generate
-from tracegym.plugins.benchmarks.minictf.service import service_tool
+from tracegym.plugins.benchmarks.minictf.parts import Puzzle, tgz
+from tracegym.plugins.benchmarks.minictf.puzzles import FAMILIES, generate
 from tracegym.plugins.benchmarks.minictf.trails import Trail
 from tracegym.plugins.benchmarks.shell import shell_tool
 
 #: Tokens are the cost of training, and a stray `cat` of an archive would spend thousands.
 MAX_OUTPUT = 400
+
+
+def service_tool(puzzle: Puzzle, sandbox: Sandbox) -> Callable[[str], str]:
+    """One wrong code shuts the service for the episode, so trying every lane's code does not work."""
+    shut = threading.Event()
+
+    def service(request: str) -> str:
+        """Ask the service."""
+        request = " ".join(request.lower().split())
+        if re.fullmatch(r"open [a-z]+_[a-z]+", request) and request not in puzzle.replies:
+            shut.set()
+        if shut.is_set():
+            return "Wrong code. The service has shut."
+        if files := puzzle.locked.get(request):
+            result = sandbox.run(f"echo {base64.b64encode(tgz(files)).decode()} | base64 -d | tar -xzf -")
+            if result.exit_code:
+                return f"The code is right, but the files could not be saved: {result.stderr[:200]}"
+        return puzzle.replies.get(request, "Not found. Try list NAME, get ID or open CODE (one try).")
+
+    return service
 
 
 class MiniCTF(Benchmark):

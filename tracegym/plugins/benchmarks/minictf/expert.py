@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from string import ascii_lowercase
 
 from tracegym.core.benchmark import ExpertScript
-from tracegym.core.message import Message, ToolCall
-from tracegym.core.replay import parsed
+from tracegym.core.message import Message, ToolCall, parsed
 from tracegym.plugins.benchmarks.minictf.flaws import CODE, SETTINGS
 from tracegym.plugins.sandboxes.contents import FOLDER
 

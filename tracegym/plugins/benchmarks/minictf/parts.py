@@ -10,8 +10,8 @@ import tarfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tracegym.core.seeds import derive_seed
-from tracegym.core.task import SPLITS
+from tracegym.core.hashing import derive_seed
+from tracegym.core.trajectory import SPLITS
 from tracegym.plugins.benchmarks.minictf.words import FLAG_WORDS
 
 ENCODINGS: dict[str, Callable[[str], str]] = {

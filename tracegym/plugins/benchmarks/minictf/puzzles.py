@@ -2,7 +2,7 @@
 
 import random
 
-from tracegym.core.seeds import derive_seed
+from tracegym.core.hashing import derive_seed
 from tracegym.plugins.benchmarks.minictf.parts import ENCODINGS, Puzzle, draw_flags, tar, tgz, upload_log
 from tracegym.plugins.benchmarks.minictf.words import FILE_NAMES, USERS
 

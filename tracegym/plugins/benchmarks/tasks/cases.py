@@ -6,10 +6,16 @@ from dataclasses import dataclass, replace
 
 from tracegym.core.errors import warn
 from tracegym.core.splits import by_hash, content_hash, hash_of_group, likeness
-from tracegym.core.task import SPLITS, Task
-from tracegym.plugins.benchmarks.tasks.fields import answers_of, difficulty_of, split_of, text_of, texts_of
+from tracegym.core.trajectory import SPLITS, Task
 from tracegym.plugins.benchmarks.tasks.files import File, Folder
-from tracegym.plugins.benchmarks.tasks.records import Record
+from tracegym.plugins.benchmarks.tasks.records import (
+    Record,
+    answers_of,
+    difficulty_of,
+    split_of,
+    text_of,
+    texts_of,
+)
 
 
 @dataclass(frozen=True)

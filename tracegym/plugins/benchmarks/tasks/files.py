@@ -9,8 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tracegym.core.errors import InfraError, InputError
-from tracegym.plugins.benchmarks.tasks.fields import items_of
-from tracegym.plugins.benchmarks.tasks.records import Record
+from tracegym.plugins.benchmarks.tasks.records import Record, items_of
 from tracegym.plugins.sandboxes.contents import checked_files
 
 MAX_BYTES = 256 << 20

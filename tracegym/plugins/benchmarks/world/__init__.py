@@ -9,12 +9,12 @@ from pathlib import Path
 
 from tracegym.core.benchmark import Benchmark, Environment, ExpertScript
 from tracegym.core.errors import InputError
-from tracegym.core.task import SPLITS, Task
+from tracegym.core.trajectory import SPLITS, Task
 from tracegym.plugins.benchmarks.world.blueprint import Blueprint
 from tracegym.plugins.benchmarks.world.manifest import Manifest
 from tracegym.plugins.benchmarks.world.solution import solve
+from tracegym.plugins.benchmarks.world.templates import ANY_FLAG
 from tracegym.plugins.benchmarks.world.tools import open_world
-from tracegym.plugins.benchmarks.world.values import ANY_FLAG
 
 SHIPPED = Path(__file__).parent / "shipped"
 #: A split ends after this many draws in a row that gave no new world.

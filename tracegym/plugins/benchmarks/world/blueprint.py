@@ -10,17 +10,15 @@ from pathlib import Path, PurePosixPath
 from random import Random
 from typing import Any
 
-from tracegym.core.documents import Place, read_yaml
-from tracegym.core.documents.keys import plain_key
 from tracegym.core.errors import InputError, warn
-from tracegym.core.seeds import derive_seed
-from tracegym.core.task import SPLITS
+from tracegym.core.hashing import derive_seed
+from tracegym.core.readers.documents import Place, plain_key, read_yaml
+from tracegym.core.trajectory import SPLITS
 from tracegym.plugins.benchmarks.world.manifest import IGNORED, SHELL_NAMES, Manifest
 from tracegym.plugins.benchmarks.world.paths import inside
 from tracegym.plugins.benchmarks.world.patterns import check_pattern
 from tracegym.plugins.benchmarks.world.solution import check_move
-from tracegym.plugins.benchmarks.world.templates import Template
-from tracegym.plugins.benchmarks.world.values import drawer, flag_drawer
+from tracegym.plugins.benchmarks.world.templates import Template, drawer, flag_drawer
 
 MAX_SLOTS = 20_000
 MAX_REDRAWN = 1000

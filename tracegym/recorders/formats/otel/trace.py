@@ -4,10 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from tracegym.core.finishes import finish_of
 from tracegym.core.formats import Lose, Record
-from tracegym.core.step import Step
-from tracegym.core.trajectory import Score, ToolResult, Trajectory
+from tracegym.core.trajectory import Score, Step, ToolResult, Trajectory, finish_of
 from tracegym.recorders.formats.calls import settings_of, usage_of
 from tracegym.recorders.formats.messages import Histories, Turn, joined, read_turn
 from tracegym.recorders.formats.otel.content import (

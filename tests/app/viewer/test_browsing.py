@@ -1,0 +1,180 @@
+"""Searching, labelling and following a store in Chromium."""
+
+import pytest
+from playwright.sync_api import expect
+
+import tracegym
+from tests.app.viewer.pages import MARKUP, assert_fits, assert_markup_is_text, follow, ready, visit
+from tests.scripted import say
+from tests.stores import in_split, recording, store_of
+from tracegym import Message, Score, Step, Task, Trajectory
+from tracegym.core.settings import GRPOSettings
+from tracegym.recorders.sqlite import browsing, trainings
+
+expect.set_options(timeout=30_000)
+
+
+def tasks_shown(page):
+    return page.locator(".list tbody a")
+
+
+def test_filters_narrow_the_list_and_live_in_its_url(page, serve, tmp_path):
+    runs = [recording(number, agents=("scout", "") if number % 2 else ("", "")) for number in range(60)]
+    runs[7] = recording(7, answer="a Needle here", agents=("scout", ""), status="truncated")
+    runs[8] = recording(8, answer="a needle there")
+    url = serve(store_of(tmp_path / "t.db", runs))
+    visit(page, f"{url}/trajectories")
+    expect(tasks_shown(page)).to_have_count(50)
+    follow(page, page.get_by_role("link", name="Older"))
+    expect(tasks_shown(page)).to_have_text([f"a{number}" for number in range(9, -1, -1)])
+
+    page.keyboard.press("/")
+    page.keyboard.type("NEEDLE")
+    expect(tasks_shown(page)).to_have_text(["a8", "a7"])
+    expect(page.locator("mark")).to_have_text(["needle", "Needle"])
+    page.locator("[name=agent]").select_option("scout")
+    expect(tasks_shown(page)).to_have_text(["a7"])
+    assert page.url == f"{url}/trajectories?q=NEEDLE&agent=scout"
+    visit(page, page.url)
+    expect(tasks_shown(page)).to_have_text(["a7"])
+    expect(page.locator("[name=agent]")).to_have_value("scout")
+
+    for query, tasks in (
+        ("score=unsolved", ["a8", "a7"]),
+        ("status=truncated", ["a7"]),
+        ("task=A59", ["a59"]),
+    ):
+        expect(tasks_shown(visit(page, f"{url}/trajectories?{query}"))).to_have_text(tasks)
+    expect(visit(page, f"{url}/trajectories?q=absent").locator(".empty")).to_contain_text("Nothing matches")
+
+
+def test_back_and_reload_return_to_the_same_line_of_the_list(page, serve, tmp_path):
+    visit(page, f"{serve(store_of(tmp_path / 't.db', map(recording, range(50))))}/trajectories")
+    line = tasks_shown(page).nth(35)
+    line.focus()
+    place = page.evaluate("scrollY")
+    follow(page, line)
+    for move in page.go_back, page.reload:
+        move()
+        assert ready(page).evaluate("scrollY") == place > 0
+        expect(line).to_be_focused()
+    assert follow(page, page.get_by_role("link", name="Trajectories")).evaluate("scrollY") == 0
+
+
+@pytest.mark.filterwarnings("ignore:The answer 'bening'")
+def test_a_label_that_is_none_of_the_choices_is_questioned_on_the_page(page, serve, tmp_path):
+    run = recording(1, task=Task(id="t", choices=["benign", "malicious"]))
+    visit(page, f"{serve(store_of(tmp_path / 't.db', [run]))}/transcript?id={run.id}")
+    expect(page.locator("aside .notice")).to_have_count(0)
+    page.get_by_label("Expected answer").fill("bening")
+    page.keyboard.press("Enter")
+    expect(page.locator("aside .notice")).to_contain_text("none of the task's choices: benign, malicious")
+
+
+def test_a_search_that_answers_in_parts_is_followed_to_its_end(page, serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(browsing, "MOST_READ", 1)
+    visit(page, f"{serve(store_of(tmp_path / 't.db', map(recording, range(6))))}/trajectories?q=benign")
+    expect(tasks_shown(page)).to_have_text(["a5", "a4", "a1", "a0"])
+
+
+def test_a_run_is_labelled_and_left_out_by_keyboard(page, serve, tmp_path):
+    odd = "a/../b?c#d \\n é\ud800"
+    run = in_split("train", 2, score=None).model_copy(update={"id": odd})
+    store = tracegym.Store(store_of(tmp_path / "t.db", [run]))
+    follow(page, tasks_shown(visit(page, f"{serve(store)}/trajectories")))
+    expect(page.locator("aside")).to_contain_text("SFT would train on it")
+    page.get_by_label("Expected answer").fill("malicious")
+    page.keyboard.press("Enter")
+    expect(page.locator(".heading .badge")).to_have_text("unsolved")
+    assert store.get(odd).score == Score(outcome=0, answer="malicious")
+
+    page.get_by_label("Leave out of training").press("Space")
+    expect(page.locator("aside")).to_contain_text("SFT would leave it out: marked as left out of training")
+    assert store.get(odd).tags == {"training": "left out"}
+    page.get_by_label("Leave out of training").press("Space")
+    expect(page.locator(".heading .badge")).to_have_text(["unsolved"])
+    assert store.get(odd).tags == {}
+
+
+def test_curves_and_warnings_follow_a_training_as_it_writes(page, serve, tmp_path):
+    metrics = {"solve_rate": 0.25, "reward": 0.25, "mixed_groups": 0.0, "entropy": 1.0, "truncated": 0.0}
+    metrics[f"reward/{MARKUP}"] = float("nan")
+    store, settings = tracegym.Store(tmp_path / "t.db"), GRPOSettings(steps=9)
+    with pytest.raises(KeyboardInterrupt), trainings.recorded(store, "grpo", "m", tmp_path, settings) as keep:
+        visit(page, f"{serve(store)}/run?run=1")
+        expect(page.locator(".heading .badge")).to_have_text("running")
+        expect(page.locator("main")).to_contain_text("No step has finished yet")
+        keep("grpo", 1, metrics)
+        expect(page.locator(".plot").first.locator(".point")).to_have_count(1)
+        for step in 2, 3:
+            keep("grpo", step, metrics | {f"reward/{MARKUP}": 0.5})
+        expect(page.locator(".plot").first.locator(".point")).to_have_count(3)
+        expect(page.locator(".notice.warn")).to_contain_text("nothing to learn from")
+        expect(page.locator(".legend").nth(1)).to_contain_text(MARKUP)
+        assert_markup_is_text(page)
+        raise KeyboardInterrupt
+    expect(page.locator(".heading .badge")).to_have_text("stopped")
+
+
+def test_a_transcript_grows_while_its_run_is_recorded(page, serve, tmp_path):
+    run, store = recording(1), tracegym.Store(tmp_path / "t.db")
+    store.episode_start(Trajectory(id=run.id, task=run.task))
+    store.step(run.id, 0, run.steps[0])
+    visit(page, f"{serve(store)}/transcript?id={run.id}")
+    expect(page.locator(".heading .badge")).to_have_text("running")
+    store.episode_end(run)
+    expect(page.locator(".heading .badge")).to_have_text("solved")
+    expect(page.locator("[data-kind=assistant] .text")).to_have_text("benign")
+
+
+def test_reasoning_is_shown_control_codes_are_spelt_out_and_long_text_opens(page, serve, tmp_path):
+    asked = Message(role="user", content="\x1b[2J \u202e" + "x" * 5000 + "the end")
+    step = Step(messages=[asked], output=say("no").model_copy(update={"reasoning": "Hmm."}))
+    page.set_viewport_size({"width": 375, "height": 700})
+    url = serve(store_of(tmp_path / "t.db", [Trajectory(id="a", status="done", steps=[step])]))
+    text = visit(page, f"{url}/transcript?id=a").locator("[data-kind=user] .text")
+    assert text.inner_text().startswith(r"\x1b[2J \u202exxx") and "the end" not in text.inner_text()
+    page.get_by_role("button", name="Show all").press("Enter")
+    assert text.inner_text().endswith("x" * 5000 + "the end")
+    assert page.locator("[data-kind=reasoning] .text").inner_text() == "Hmm."
+    assert_fits(page)
+
+
+def test_without_a_tokenizer_the_page_says_what_it_needs(page, serve, tmp_path):
+    from tests import tiny
+
+    store = store_of(tmp_path / "t.db", [in_split("train", 1)])
+    visit(page, f"{serve(store)}/tokens?id=run-1-0")
+    expect(page.locator("main .notice")).to_contain_text("again with --model")
+    assert page.locator(".tokens").count() == 0
+    visit(page, f"{serve(store, model=tiny.saved(tmp_path / 'model'))}/tokens?id=run-1-0&step=2")
+    assert "".join(page.locator(".tokens .loss").all_text_contents()) == "benign<|im_end|>"
+
+
+def test_an_empty_store_says_what_to_do_next_in_every_section(page, serve, tmp_path):
+    url = serve(store_of(tmp_path / "t.db", []))
+    commands = {"": "collect", "trajectories": "collect", "groups": "train grpo", "compare": "eval"}
+    for path, command in commands.items():
+        expect(visit(page, f"{url}/{path}").locator(".empty")).to_contain_text(f"tracegym {command} ")
+    visit(page, url)
+    store_of(tmp_path / "t.db", [recording(1)])
+    expect(page.locator(".stats a").first).to_have_text("1trajectories")
+
+
+@pytest.mark.parametrize(
+    ("path", "words"),
+    [
+        (f"transcript?id={MARKUP}", "has no trajectory with the id"),
+        ("tokens?id=run-1-0&step=9", "steps 1 to 2"),
+        ("group?id=run-1-0", "not a rollout of GRPO"),
+        ("run", "No training has used this store"),
+        (f"trajectories?after={10**30}", "after is"),
+        ("run?run=7", "has no training '7'"),
+        ("trajectories?status=fine", "status is 'fine'"),
+    ],
+)
+def test_a_url_that_names_nothing_gets_the_cause(page, serve, tmp_path, path, words):
+    visit(page, f"{serve(store_of(tmp_path / 't.db', [recording(1, task=Task(id='t'))]))}/{path}")
+    expect(page.locator("main .notice.bad")).to_contain_text(words)
+    assert page.locator("main img").count() == 0
+    assert "status of 400" in page.faults.pop()

@@ -1,0 +1,172 @@
+"""`tracegym.record` and `tracegym.episode`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Any, TypeGuard, TypeVar, cast
+
+from tracegym.adapters.recording.episodes import RecordedEpisode
+from tracegym.adapters.recording.runs import ending_of, standing_down
+from tracegym.adapters.recording.sinks import Redacted, Redaction, Several
+from tracegym.core.episode import Episode, Sink, StoreSpec, open_episode
+from tracegym.core.errors import InputError, warn
+from tracegym.core.registry import registry
+from tracegym.core.specs import open_adapter
+from tracegym.core.trajectory import Task
+
+Agent = TypeVar("Agent")
+#: One store, several, or none.
+StoreSpecs = StoreSpec | Sequence[StoreSpec] | None
+
+
+def record(agent: Agent, store: StoreSpecs = "traces.db", *, redact: bool | Sequence[str] = False) -> Agent:
+    """Return the agent, now writing a trajectory to `store` for each run. Use the result as before.
+
+    Takes a LangChain agent or LangGraph graph, an AutoGen agent or team, or a Strands agent, Graph or
+    Swarm. With `store=None` its runs are kept only by the episode or recorded agent that they are part of.
+    `store` may be a list. `redact=True` replaces secrets with placeholders; so does a list of patterns,
+    together with whatever they match.
+    """
+    if isinstance(agent, type):
+        raise InputError(f"Cannot record the class {agent.__name__}. Pass an agent made from it.")
+    framework = registry().framework_of(agent)
+    if framework is None:
+        raise InputError(
+            f"Cannot record a {type(agent).__name__}: no adapter knows it. Pass a LangChain agent or "
+            "LangGraph graph, an AutoGen agent or team, or a Strands agent, Graph or Swarm."
+        )
+    _check(store)
+    recorded: Agent = open_adapter(framework).record(agent, _sinks(store, _redaction(redact)))
+    return recorded
+
+
+def episode(
+    store: StoreSpecs = None,
+    task: Task | str | None = None,
+    tags: Mapping[str, str] | None = None,
+    *,
+    redact: bool | Sequence[str] = False,
+) -> "EpisodeBlock":
+    """Make one trajectory of all the recorded runs inside a `with` or `async with` block.
+
+    It is written to `store`, and to the store of each recorded agent that runs in it. If the first of them
+    resumes a paused run, the episode is that run's trajectory, and has its id from then on.
+    `redact` is as for `record`, and holds for all those stores.
+    """
+    _check(store)
+    if task == "" or not isinstance(task, Task | str | int | None):
+        raise InputError(f"The task {task!r} is not an id. Give text, such as 'ticket-42', or a Task.")
+    if tags is not None and not (
+        isinstance(tags, Mapping) and all(isinstance(each, str) for pair in tags.items() for each in pair)
+    ):
+        raise InputError(f"The tags {tags!r} are not a dict of text. Write them as {{'name': 'value'}}.")
+    return EpisodeBlock(store, task, tags, _redaction(redact))
+
+
+class _Nowhere(Sink):
+    def send(self, event: str, **arguments: Any) -> None:
+        pass
+
+
+class EpisodeBlock:
+    """Keeps an episode open for the recorded agents that run inside it."""
+
+    def __init__(
+        self,
+        store: StoreSpecs,
+        task: Task | str | None,
+        tags: Mapping[str, str] | None,
+        redaction: Redaction | None = None,
+    ):
+        self._store, self._task, self._tags, self._redaction = store, task, tags, redaction
+        self._episode: RecordedEpisode | None = None
+
+    def __enter__(self) -> Episode:
+        if self._episode is not None:
+            raise InputError("This episode was opened before. Call tracegym.episode(...) for each block.")
+        self._episode = RecordedEpisode(self._task, self._tags)
+        self._unused = standing_down()
+        if self._unused:  # it can be scored and read as usual, and reaches no store or plugin
+            return Episode(_Nowhere(None), self._task, tags=self._tags)
+        self._episode.also_write_to(_sinks(self._store, self._redaction))
+        self._outer = open_episode.get()
+        open_episode.set(self._episode)
+        return self._episode
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        assert self._episode is not None
+        if self._unused:
+            return
+        # Not a token: fixtures and generators may leave a block in another context than they entered it.
+        if open_episode.get() is self._episode:
+            open_episode.set(self._outer)
+        if error is not None:
+            status, cause = ending_of(error)
+            self._episode.finish(status, error=cause)
+            return
+        self._episode.finish_as_last_run()
+        if self._episode.empty:
+            warn(
+                "No recorded agent ran inside tracegym.episode. Run the agent that tracegym.record returned, "
+                "and start threads with contextvars.copy_context().run."
+            )
+        elif not self._episode.stores.sinks:
+            warn("This episode has no store, and neither have its agents. Pass store= to either.")
+
+    async def __aenter__(self) -> Episode:
+        return self.__enter__()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.__exit__(kind, error, trace)
+
+
+def _is_several(store: object) -> TypeGuard[Sequence[Any]]:
+    """A recorder may itself be a list."""
+    return isinstance(store, list | tuple) and not hasattr(store, "episode_end")
+
+
+def _check(store: object) -> None:
+    events = ("episode_start", "step", "tool_result", "episode_end")
+    if _is_several(store):
+        usable = bool(store) and None not in store
+        for each in store:
+            _check(each)
+    elif isinstance(store, str | os.PathLike):
+        usable = bool(os.fspath(store).strip())
+    else:
+        usable = store is None or all(callable(getattr(store, event, None)) for event in events)
+    if not usable:
+        raise InputError(f"{store!r} is not a store. Give a path such as 'traces.db', or a recorder.")
+
+
+def _redaction(redact: bool | Sequence[str] | None) -> Redaction | None:
+    if redact is False or redact is None:
+        return None
+    if redact is not True and not isinstance(redact, list | tuple):
+        raise InputError(f"redact is {redact!r}. Give True, or a list of patterns such as ['ACME-[0-9]+'].")
+    from tracegym.recorders import redaction
+
+    redactor = redaction.Redactor(() if redact is True else redact)
+    return redaction.Redaction(redactor.patterns, redactor)
+
+
+def _sinks(store: StoreSpecs, redaction: Redaction | None) -> Sink:
+    if redaction:
+        return Redacted(_sinks(() if store is None else store, None), redaction)
+    if _is_several(store):
+        return Several([_sink(each) for each in store])
+    return _sink(cast("StoreSpec | None", store))
+
+
+def _sink(store: StoreSpec | None) -> Sink:
+    """A path is made absolute, so that it names one file even if it can only be opened later."""
+    if isinstance(store, str | os.PathLike):
+        name, colon, _ = os.fspath(store).partition(":")
+        if not (colon and name in registry().entries("recorder")):
+            store = Path(os.path.expanduser(store)).absolute()  # noqa: PTH111 - Path's raises on ~nobody
+    return Sink(store, lazy=standing_down())

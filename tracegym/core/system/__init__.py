@@ -1,0 +1,1 @@
+"""The operating system as tracegym uses it: files, locks, threads, processes and the terminal."""

@@ -1,0 +1,1 @@
+"""Runs networks: loading them, attention over prefix trees, the sampler, and vLLM."""

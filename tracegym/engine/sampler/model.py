@@ -1,0 +1,178 @@
+"""Answers requests with a Hugging Face network."""
+
+import asyncio
+import random
+import time
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from tracegym.core.errors import InputError
+from tracegym.core.trajectory import Request, Step
+from tracegym.engine.linear import use_fast_linears
+from tracegym.engine.networks import best_device, compute_dtype, load_weights
+from tracegym.engine.norms import use_fast_norms
+from tracegym.engine.resources import free_bytes
+from tracegym.engine.sampler.folding import for_sampling
+from tracegym.engine.sampler.generation import Generation, Rule
+from tracegym.engine.sampler.padded_decoder import PaddedDecoder
+from tracegym.engine.sampler.scheduler import Decoder, Engine
+from tracegym.engine.sampler.tree_decoder import Drafter, TreeDecoder
+from tracegym.engine.tokens import TokenModel, settle, unheld
+from tracegym.engine.tree.branching import best_kernel, use_trees
+from tracegym.engine.tree.cache import PrefixCache
+from tracegym.engine.tree.delta import delta_layers
+
+CPU_CACHE_BYTES = 640 << 20
+#: How many recurrent states the cache holds. A reply takes two.
+MIN_STATES, MAX_STATES = 4, 256
+
+
+def load(name: str) -> "HFModel":
+    """The `hf:` plugin."""
+    device = best_device()
+    return HFModel(*load_weights(name, device, compute_dtype(device)), name=f"hf:{name}")
+
+
+class HFModel(TokenModel):
+    """Takes over the network, which trainers update in place inside `updating`.
+
+    On CPU, an fp32 network's layers multiply in `cpu_dtype`.
+    """
+
+    #: There is no server to lose, so a reply that outlasts an episode is the policy's doing.
+    in_process = True
+
+    def __init__(
+        self,
+        network: Any,
+        tokenizer: Any,
+        name: str,
+        *,
+        cache_tokens: int | None = None,
+        drafting: bool = True,
+        cpu_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__(name, tokenizer, network.config)
+        self.network = network.eval()
+        #: Why this architecture needs one sequence a row, or None when it can run a tree.
+        self.cannot_branch = use_trees(network)
+        if self.cannot_branch and torch.cuda.is_available():
+            # Nearly every pass has a new shape, and cuDNN would build and keep a graph for each.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+        use_fast_linears(network)
+        use_fast_norms(network)
+        self._cache_tokens = cache_tokens
+        self._cpu_dtype = torch.float32 if self.cannot_branch else cpu_dtype
+        self._drafter = Drafter() if drafting else None
+        self._engine = Engine(self._decoder, on_cpu=network.device.type == "cpu")
+        self.cores = self._engine.cores
+
+    @property
+    def tokens_computed(self) -> int:
+        """How many tokens the sampler has put through the network."""
+        return self._engine.tokens_computed
+
+    @property
+    def policy_version(self) -> int:
+        return self._engine.policy_version
+
+    @property
+    def busy_seconds(self) -> float:
+        return self._engine.busy_seconds
+
+    def held_seconds(self) -> float:
+        """For how long, in all, `updating` and `between_replies` have kept it from sampling."""
+        return self._engine.held_seconds()
+
+    def between_replies(self, patience: float) -> AbstractContextManager[None]:
+        """Use the network inside this block, once all requests are answered or `patience` seconds are up."""
+        self._engine.wait_until_idle(patience)
+        return self._engine.held()
+
+    def updating(self) -> AbstractContextManager[None]:
+        """Change the weights inside this block. Sampling waits, then starts from an empty cache."""
+        return self._engine.paused()
+
+    def forget(self) -> None:
+        """Drop the cache and the drafts. What they hold moves the last bits of later logits."""
+        with self.updating():
+            self._drafter = self._drafter and Drafter()
+
+    async def complete(self, request: Request) -> Step:
+        started = time.time()
+        _refuse_unsupported(request)
+        sampling = settle(request, self.network.generation_config)
+        prompt, room = self._prompt(request)
+        grammar = self.chat.grammar(request, prompt)
+        generation = Generation(
+            prompt,
+            room,
+            lambda ids: ids[-1] in self.chat.stop_ids or self._before_stop(ids, sampling.stop) is not None,
+            Rule(sampling.temperature or 0.0, sampling.top_k, sampling.top_p),
+            random.Random(sampling.seed),
+            matcher=self.constraints.matcher(grammar) if grammar else None,
+        )
+        self._engine.submit(generation)
+        await asyncio.wrap_future(generation.done)
+        if generation.matcher and generation.finish_reason == "error":
+            raise unheld(generation.matcher)
+        return self._step(
+            request,
+            sampling,
+            prompt,
+            generation.completion,
+            generation.logprobs,
+            cut_off=generation.finish_reason == "length",
+            version=generation.policy_version,
+            started=started,
+        )
+
+    def _decoder(self) -> Decoder:
+        network = for_sampling(self.network, self._cpu_dtype)
+        free, on_gpu = free_bytes(self.network.device), self.network.device.type == "cuda"
+        room = free // 2 if on_gpu else CPU_CACHE_BYTES
+        if self.cannot_branch:
+            return PaddedDecoder(network, self._tokens_in(room))
+        slots = 0
+        if state := sum(map(_state_bytes, delta_layers(self.network))):
+            room //= 2
+            slots = min(max(max(room, free // 8) // state, MIN_STATES), MAX_STATES)
+        cache, kernel = (
+            PrefixCache(self._tokens_in(room), slots),
+            best_kernel(network, network.dtype, cudnn=False),
+        )
+        return TreeDecoder(network, cache, self._drafter, self._tokens_in(free // 4), kernel)
+
+    def _tokens_in(self, budget: int) -> int:
+        config = self.network.config.get_text_config()
+        varied, count = getattr(config, "is_heterogeneous", False), config.num_hidden_layers
+        kinds = getattr(config, "layer_types", None) or [None] * count
+        attending = [at for at in range(count) if kinds[at] != "linear_attention"]
+        widths = [_key_width(config.per_layer_config[at] if varied else config) for at in attending]
+        each = max(2 * sum(widths) * self.network.dtype.itemsize, 1)
+        return self._cache_tokens or int(min(max(budget // each, 4096), 1 << 19))
+
+
+def _state_bytes(layer: Any) -> int:
+    return int(4 * (layer.value_dim * layer.head_k_dim + layer.conv_dim * layer.conv1d.kernel_size[0]))
+
+
+def _key_width(layer: Any) -> int:
+    heads = getattr(layer, "num_attention_heads", 1)
+    head = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return int((getattr(layer, "num_key_value_heads", None) or heads) * head)
+
+
+def _refuse_unsupported(request: Request) -> None:
+    sampling = request.sampling
+    unsupported = {
+        "frequency_penalty": sampling.frequency_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "a negative top_k": (sampling.top_k or 0) < 0,
+        "max_tokens below 1": sampling.max_tokens is not None and sampling.max_tokens < 1,
+    }
+    for what, asked in unsupported.items():
+        if asked:
+            raise InputError(f"The hf: backend cannot honour {what}. Leave it out of the request.")

@@ -1,0 +1,143 @@
+"""The thread that batches concurrent requests."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import InvalidStateError
+from contextlib import contextmanager, suppress
+from typing import Protocol
+
+import torch
+
+from tracegym.core.errors import InfraError, describe
+from tracegym.engine.resources import Cores, release_resources
+from tracegym.engine.sampler.generation import Generation
+
+#: The thread ends after this many idle seconds, so that a model nobody holds can be freed.
+_IDLE_SECONDS = 2
+#: How long the sampler stands aside for each agent that it has just answered, at most.
+_AGENT_SECONDS = 0.03
+_GLANCE_SECONDS = 0.003
+
+
+class Decoder(Protocol):
+    def advance(self, waiting: list[Generation]) -> int:
+        """Make progress on at least one reply. Returns how many tokens were computed."""
+
+
+class Engine:
+    """Requests join and leave between forward passes. With its own thread it serves any event loop."""
+
+    def __init__(self, make_decoder: Callable[[], Decoder], *, on_cpu: bool = False) -> None:
+        self.policy_version = self.tokens_computed = 0
+        self._make_decoder, self._on_cpu = make_decoder, on_cpu
+        self.cores = Cores(in_use=on_cpu)
+        self._decoder: Decoder | None = None
+        self._waiting: list[Generation] = []
+        self._arrival = threading.Condition()
+        self._weights = threading.RLock()
+        #: The seconds that sampling has taken; and those for which it was held, with when a hold began.
+        self.busy_seconds = 0.0
+        self._held: tuple[float, float | None] = 0.0, None
+        self._running = False
+
+    def submit(self, generation: Generation) -> None:
+        with self._arrival:
+            self._waiting.append(generation)
+            self._arrival.notify()
+            if not self._running:
+                self._running = True
+                release_resources()
+                threading.Thread(target=self._serve, name="tracegym-sampler").start()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep sampling off the device, and keep its cache."""
+        with self._weights:
+            total, since = self._held
+            self._held = total, since or time.monotonic()
+            try:
+                yield
+            finally:
+                if since is None:
+                    self._held = self.held_seconds(), None
+
+    def held_seconds(self) -> float:
+        total, since = self._held
+        return total + (time.monotonic() - since if since else 0)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Hold sampling while the weights change. Nothing computed from the old weights survives."""
+        with self.held():
+            self._decoder = None
+            self.policy_version += 1
+            release_resources()
+            yield
+            release_resources()
+
+    def wait_until_idle(self, seconds: float) -> None:
+        """Until every request is answered, and the agents have had their turn."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            _let_agents_run(_AGENT_SECONDS)
+            if not any(generation.active for generation in self._waiting):
+                return
+            time.sleep(_AGENT_SECONDS)
+
+    def _serve(self) -> None:
+        # After a failed pass the batch is halved, so that a request that cannot be served fails alone.
+        limit, blamed = None, False
+        while batch := self._next_batch()[:limit]:
+            failure, started = None, time.monotonic() - self.held_seconds()
+            with self._weights:
+                for generation in batch:
+                    if not generation.completion:
+                        generation.policy_version = self.policy_version
+                try:
+                    self._decoder = self._decoder or self._make_decoder()
+                    with torch.inference_mode(), self.cores.shared():
+                        self.tokens_computed += self._decoder.advance(batch)
+                except Exception as error:  # noqa: BLE001 - the model's code; out of memory, for one
+                    self._decoder, failure = None, InfraError(f"Sampling failed: {describe(error)}")
+                    failure.__cause__ = error
+            if failure and len(batch) > 1:
+                limit, failure = len(batch) // 2, None
+            elif failure:
+                blamed = True
+            elif blamed:
+                limit, blamed = None, False
+            for generation in batch:
+                with suppress(InvalidStateError):  # the caller has given up
+                    if generation.finish_reason:
+                        generation.done.set_result(None)
+                    elif failure:
+                        generation.done.set_exception(failure)
+            if self._on_cpu:
+                _let_agents_run(_AGENT_SECONDS * sum(not generation.active for generation in batch))
+            self.busy_seconds += time.monotonic() - self.held_seconds() - started
+
+    def _next_batch(self) -> list[Generation]:
+        # Not a daemon, since torch aborts if Python exits during a pass; so it must not idle at exit.
+        with self._arrival:
+            for _ in range(_IDLE_SECONDS * 10):
+                self._waiting = [generation for generation in self._waiting if generation.active]
+                if self._waiting or not threading.main_thread().is_alive():
+                    break
+                self._arrival.wait(0.1)
+            self._waiting = [generation for generation in self._waiting if generation.active]
+            self._running = bool(self._waiting)
+            return list(self._waiting)
+
+
+def _let_agents_run(seconds: float) -> None:
+    """Wait while the process is busy. An agent that waits for a slow tool is not, and holds nobody up.
+
+    A pass needs every core at each of its operations, so beside a busy agent both take twice as long.
+    """
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        before = time.process_time()
+        time.sleep(_GLANCE_SECONDS)
+        if time.process_time() - before < _GLANCE_SECONDS / 4:
+            return

@@ -1,0 +1,147 @@
+"""Tree attention on any device: a block of queries at a time, over their ancestors, under a mask."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from tracegym.engine.tree.paths import Run, shared_depth
+
+MAX_QUERIES = {"cpu": 256, "gpu": 512}
+#: What one more block costs, in query-key pairs.
+_CALL_COST = {"cpu": 3_000, "gpu": 500_000}
+#: Up to this many keys, plain products in bf16 are three times as fast as the CPU's fused backward pass.
+_FEW_KEYS = 512
+
+
+class Block:
+    """`shared` says how many nodes each run has in common with the one before."""
+
+    def __init__(
+        self, rows: slice, runs: list[Run], shared: list[int], device: torch.device, window: int | None
+    ) -> None:
+        self._runs, self._shared, self._window = runs, shared, window
+        self.rows = rows
+        own = (run.path[depth:] for run, depth in zip(runs, shared, strict=True))
+        nodes = torch.from_numpy(np.concatenate([*own]) if len(runs) > 1 else runs[0].path)
+        self.nodes = nodes.to(device)
+        self._masks: dict[int, Tensor] = {}
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor | None]:
+        given = self._arranged(query, key, value)
+        copies = query.shape[1] // key.shape[1]
+        mask = self._mask(copies, query.dtype)
+        if not _fused(key, value):
+            return _unstacked(_plain(*given, mask=mask, scale=scale), copies), None
+        output, normaliser = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
+            *given, attn_mask=mask, scale=scale
+        )
+        return _unstacked(output, copies), _unstacked(normaliser, copies)
+
+    def backward(self, *tensors: Any, scale: float) -> Sequence[Tensor]:
+        gradient, query, key, value, output, normaliser = tensors
+        groups, copies = key.shape[1], query.shape[1] // key.shape[1]
+        given, mask = self._arranged(query, key, value), self._mask(copies, query.dtype)
+        if _fused(key, value) and (query.dtype == torch.float32 or len(key) > _FEW_KEYS):
+            found = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+                *(_stacked(gradient, groups), *given, _stacked(output, groups), _stacked(normaliser, groups)),
+                *(0.0, False),
+                attn_mask=mask,
+                scale=scale,
+            )
+        else:
+            given = [each.detach().requires_grad_() for each in given]
+            with torch.enable_grad():
+                again = _plain(*given, mask=mask, scale=scale)
+            found = torch.autograd.grad(again, given, _stacked(gradient, groups))
+        return [_unstacked(found[0], copies), *(each[0].transpose(0, 1) for each in found[1:])]
+
+    def _arranged(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        return [_stacked(query, key.shape[1]), key.transpose(0, 1)[None], value.transpose(0, 1)[None]]
+
+    def _mask(self, copies: int, dtype: torch.dtype) -> Tensor | None:
+        if self.rows.stop - self.rows.start == 1 and self._window is None:
+            return None
+        if (mask := self._masks.get(copies)) is None:
+            hidden = self.hidden().repeat_interleave(copies, 0)
+            mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            # All blocks' masks together grow with the square of the context, so a GPU makes each anew.
+            if mask.is_cpu:
+                self._masks[copies] = mask
+        return mask
+
+    def hidden(self) -> Tensor:
+        """For each query and node, whether the query cannot see it."""
+        device, ends = self.nodes.device, [len(run.path) for run in self._runs]
+        owner, depth = _spread(self._shared, ends, device)
+        asker, reach = _spread([run.start for run in self._runs], ends, device)
+        # How deep each run's path follows that of each run up to itself.
+        order = torch.arange(len(ends), device=device)
+        later, shared = order[:, None] - order, torch.tensor(self._shared, device=device)[:, None]
+        follows = torch.where(later > 0, shared, max(ends)).cummin(0).values * (later >= 0)
+        hidden = (depth >= follows[:, owner])[asker] | (depth > reach[:, None])
+        return hidden if self._window is None else hidden | (depth <= reach[:, None] - self._window)
+
+
+def blocks(runs: Sequence[Run], device: torch.device, window: int | None) -> Iterator[Block]:
+    """Runs share a block while that costs less than keeping them apart, so cost follows the tree's paths."""
+    kind = "cpu" if device.type == "cpu" else "gpu"
+    overhead, most = _CALL_COST[kind], MAX_QUERIES[kind]
+    pieces, shared = list[Run](), list[int]()
+    first = queries = keys = 0
+    for run in runs:
+        for start in range(run.start, len(run.path), most):
+            path = run.path[: start + most]
+            count, common = len(path) - start, shared_depth(path, pieces[-1].path) if pieces else 0
+            apart = _cost(queries, keys) + _cost(count, len(path)) + overhead
+            together = _cost(queries + count, keys + len(path) - common)
+            if pieces and (queries + count > most or together > apart):
+                yield Block(slice(first, first + queries), pieces, shared, device, window)
+                first, pieces, shared, queries, keys, common = first + queries, [], [], 0, 0, 0
+            pieces.append(Run(path, count))
+            shared.append(common)
+            queries, keys = queries + count, keys + len(path) - common
+    yield Block(slice(first, first + queries), pieces, shared, device, window)
+
+
+def _fused(key: Tensor, value: Tensor) -> bool:
+    """Whether the CPU's kernel takes them. It is private, but only it gives what its backward pass needs."""
+    return key.is_cpu and key.shape == value.shape
+
+
+def _plain(*given: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    query, key, value = given
+    if not query.is_cuda:
+        scores = query @ key.mT * scale
+        return (scores if mask is None else scores + mask).softmax(-1) @ value
+    # Nearly every block has a new shape, and cuDNN would build and keep a graph for each.
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return scaled_dot_product_attention(query, key, value, mask, scale=scale)
+
+
+def _cost(queries: int, keys: int) -> int:
+    """In query-key pairs. Gathering a key costs about as much as eight of them."""
+    return (queries + 8) * keys
+
+
+def _spread(starts: list[int], ends: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
+    """For each number in these ranges, the place of its range, and the number."""
+    sizes = np.subtract(ends, starts)
+    places = np.repeat(np.arange(len(sizes)), sizes)
+    numbers = np.arange(len(places)) + (ends - sizes.cumsum())[places]
+    return torch.from_numpy(places).to(device), torch.from_numpy(numbers).to(device)
+
+
+def _stacked(query: Tensor, groups: int) -> Tensor:
+    """Heads that share keys become more queries, so that the keys are not copied for each."""
+    return torch.unflatten(query, 1, (groups, -1)).transpose(0, 1).flatten(1, 2)[None]
+
+
+def _unstacked(output: Tensor, copies: int) -> Tensor:
+    return torch.unflatten(output[0], 1, (-1, copies)).transpose(0, 1).flatten(1, 2)

@@ -1,0 +1,162 @@
+"""Tree attention on CUDA in bf16, with the kernels that come with torch. Nothing is compiled or fetched.
+
+Each run attends to its own path. Where neighbouring runs have a long trunk in common, they attend to
+that together, and each only to the rest of its path. The operators are private, since the public ones
+do not give the normaliser with which two parts are joined. `branching.py` tries them before they are used.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tracegym.engine.tree.paths import Run, shared_depth
+
+MAX_HEAD = 256
+#: Bounds the copy of keys and values that one call gathers. Their gradients are several times as wide.
+MAX_KEYS, _TRAINING_SHARE = 1 << 17, 4
+_MIN_TRUNK = 1024
+#: cuDNN builds and keeps a graph for each shape, so it is given multiples of this.
+_TILE = 512
+
+
+class Paths:
+    """One call of FlashAttention for several runs. Unless `causal`, a run's tokens lie below its path."""
+
+    def __init__(
+        self, first: int, runs: Sequence[Run], device: torch.device, window: int | None, causal: bool = True
+    ) -> None:
+        queries, keys = [run.length for run in runs], [len(run.path) for run in runs]
+        self.rows = slice(first, first + sum(queries))
+        numbers = np.concatenate(
+            [[0, *accumulate(queries), 0, *accumulate(keys)], *(run.path for run in runs)], dtype=np.int32
+        )
+        *offsets, self.nodes = torch.from_numpy(numbers).to(device).split([len(runs) + 1] * 2 + [sum(keys)])
+        # Told of one query each, it would take heads for queries, and lay out its normaliser for those.
+        self._shape = (*offsets, max(*queries, 2), max(keys), 0.0, causal)
+        self._window = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+        self._noise: Sequence[Tensor] = ()
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        output, normaliser, *self._noise, _ = torch.ops.aten._flash_attention_forward(
+            query, key, value, *self._shape, False, scale=scale, **self._window
+        )
+        return output, normaliser.t()
+
+    def backward(self, *tensors: Any, scale: float) -> Sequence[Tensor]:
+        *given, normaliser = tensors
+        found: Sequence[Tensor] = torch.ops.aten._flash_attention_backward(
+            *given, normaliser.t().contiguous(), *self._shape, *self._noise, scale=scale, **self._window
+        )
+        return found
+
+
+class Trunk:
+    """One call of cuDNN, which on Hopper is twice as fast. The rows begin at the depth `start`."""
+
+    def __init__(self, first: int, count: int, start: int, trunk: Any, device: torch.device) -> None:
+        self.rows, self.nodes = slice(first, first + count), torch.from_numpy(trunk).to(device)
+        # A query's place must be its depth for as long as it is inside the trunk.
+        self._causal = start < len(trunk)
+        self._above = start * self._causal
+        self._below = -(self._above + count) % _TILE
+        self._state: Sequence[Any] = ()
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        output, normaliser, *self._state, _ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+            self._padded(query), _batch(key), _batch(value), None, True, 0.0, self._causal, scale=scale
+        )
+        return self._cut(output), self._cut(normaliser.view(*output.shape[:-1], 1))[..., 0]
+
+    def backward(self, *tensors: Any, scale: float) -> Sequence[Tensor]:
+        gradient, query, key, value, output, normaliser = tensors
+        *lengths, seed, offset = self._state
+        of_query, *others = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+            *(self._padded(gradient), self._padded(query), _batch(key), _batch(value), self._padded(output)),
+            *(self._padded(normaliser[..., None]).contiguous(), seed, offset, None, *lengths),
+            *(0.0, self._causal),
+            scale=scale,
+        )
+        return [self._cut(of_query), *(each[0].transpose(0, 1) for each in others)]
+
+    def _padded(self, rows: Tensor) -> Tensor:
+        return _batch(pad(rows, (0, 0, 0, 0, self._above, self._below)))
+
+    def _cut(self, batch: Tensor) -> Tensor:
+        return batch[0, :, self._above : batch.shape[2] - self._below].transpose(0, 1)
+
+
+def _batch(rows: Tensor) -> Tensor:
+    return rows.contiguous().transpose(0, 1)[None]
+
+
+class _Group(NamedTuple):
+    first: int
+    runs: list[Run]
+    #: How many nodes all of their paths have in common.
+    trunk: int
+
+
+def for_training(
+    runs: Sequence[Run], device: torch.device, window: int | None, cudnn: bool
+) -> Iterator[Paths | Trunk]:
+    """Needs runs in depth-first order, so that only the first of a group can begin inside its trunk."""
+    paths = partial(_paths, device=device, most=MAX_KEYS // _TRAINING_SHARE)
+    groups = _groups(runs, [len(run.path) for run in runs]) if cudnn and window is None else None
+    for long, alike in groupby(groups or [_Group(0, [*runs], 0)], lambda group: group.trunk >= _MIN_TRUNK):
+        if not long:
+            short = list(alike)
+            yield from paths(short[0].first, [run for group in short for run in group.runs], window)
+            continue
+        for first, members, common in alike:
+            depth, count = common - common % _TILE, sum(run.length for run in members)
+            rest = [Run(path[depth:], min(length, len(path) - depth)) for path, length in members]
+            below = first + count - sum(run.length for run in rest)
+            yield from paths(below, [run for run in rest if run.length], None)
+            yield Trunk(first, count, members[0].start, members[0].path[:depth], device)
+
+
+def for_sampling(runs: Sequence[Run], device: torch.device, window: int | None) -> Iterator[Paths]:
+    """All trunks go into one call, since a pass of few tokens waits for the host to launch each."""
+    paths = partial(_paths, device=device, most=MAX_KEYS)
+    groups = _groups(runs, [run.start for run in runs])
+    if window is not None or len(groups) == len(runs):
+        yield from paths(0, runs, window)
+        return
+    rest = [Run(path[group.trunk :], length) for group in groups for path, length in group.runs]
+    yield from paths(0, rest, None)
+    for has_trunk, alike in groupby(groups, lambda group: group.trunk > 0):
+        if has_trunk and (some := list(alike)):
+            trunks = [Run(g.runs[0].path[: g.trunk], sum(run.length for run in g.runs)) for g in some]
+            yield from paths(some[0].first, trunks, None, causal=False)
+
+
+def _groups(runs: Sequence[Run], limits: Sequence[int]) -> list[_Group]:
+    """A run joins its neighbours if their trunk stays long, and serves no fewer query-key pairs."""
+    groups, row = list[_Group](), 0
+    for run, limit in zip(runs, limits, strict=True):
+        first, members, trunk = groups[-1] if groups else _Group(0, [run], 0)
+        common = min(limit, shared_depth(members[0].path[:trunk], run.path))
+        if common >= _MIN_TRUNK and (not members[1:] or common * (len(members) + 1) >= trunk * len(members)):
+            members.append(run)
+            groups[-1] = _Group(first, members, common)
+        else:
+            groups.append(_Group(row, [run], limit))
+        row += run.length
+    return groups
+
+
+def _paths(
+    first: int, runs: Sequence[Run], window: int | None, device: torch.device, most: int, causal: bool = True
+) -> Iterator[Paths]:
+    start = keys = 0
+    for end, run in enumerate(runs, 1):
+        keys += len(run.path)
+        if end == len(runs) or keys + len(runs[end].path) > most:
+            yield (part := Paths(first, runs[start:end], device, window, causal))
+            first, start, keys = part.rows.stop, end, 0

@@ -1,0 +1,1 @@
+"""Samples on vLLM servers, starts one when asked, and gives it the weights under training."""

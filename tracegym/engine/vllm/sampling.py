@@ -1,0 +1,60 @@
+"""The `vllm` settings: an `hf:` model is sampled on the user's servers, or on one started for the stage."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
+
+from tracegym.core.errors import warn
+from tracegym.core.protocols import Model
+from tracegym.core.settings import RoundSettings
+from tracegym.engine.vllm.addresses import read_urls
+from tracegym.engine.vllm.checks import START, check_machine, check_settings
+from tracegym.pipeline.agents import AgentSettings
+
+if TYPE_CHECKING:
+    from tracegym.engine.vllm.model import VLLMModel
+
+_OTHER_TYPE = re.compile(r"--dtype\W+(float|half)")
+
+
+@contextmanager
+def served(
+    name: str, settings: AgentSettings, training: RoundSettings | None = None
+) -> Iterator["VLLMModel"]:
+    """The model with this id or folder, on the servers that `settings.vllm` gives."""
+    check_settings(settings, training)
+    check_machine(name, settings, training)
+    import torch
+
+    from tracegym.engine.networks import needs_rounding
+    from tracegym.engine.vllm.client import Server
+    from tracegym.engine.vllm.launch import launch_for, started
+    from tracegym.engine.vllm.model import VLLMModel
+    from tracegym.engine.vllm.probes import check_trains
+    from tracegym.engine.vllm.weights import weights_to_serve
+
+    with ExitStack() as stack:
+        if settings.vllm == START:
+            in_bf16 = not _OTHER_TYPE.search(settings.vllm_command)
+            launch = launch_for(
+                name, stack.enter_context(weights_to_serve(name, in_bf16=in_bf16)), settings, training
+            )
+            servers = [stack.enter_context(started(launch))]
+            servers[0].sleeps = bool(training) and not settings.vllm_gpus and launch.sleeps
+            if training:  # vllm_command may have undone a flag
+                check_trains(servers[0], training.lora_rank, 0)
+        else:
+            if needs_rounding(name, torch.bfloat16):
+                warn(
+                    f"Without --dtype float32, your server rounds away part of what {name} has learnt. "
+                    "A server that tracegym starts does not."
+                )
+            servers = [Server(url) for url in read_urls(settings.vllm or "")]
+        yield VLLMModel(servers, name, f"hf:{name}")
+
+
+def capped(model: Model, settings: AgentSettings) -> Model:
+    """The model within `settings.context`, if it counts its own tokens."""
+    within = getattr(model, "within", None)
+    return within(settings.context) if within and settings.context else model

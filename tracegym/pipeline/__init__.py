@@ -1,0 +1,1 @@
+"""A module for each stage, and the recipe that runs them in order."""

@@ -1,0 +1,1 @@
+"""`plan`: the memory that a recipe needs, from its model's config alone."""

@@ -1,0 +1,62 @@
+"""`plan`: the memory that a recipe needs, from its model's config alone."""
+
+import os
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from tracegym.core.errors import InputError
+from tracegym.core.registry import registry
+from tracegym.pipeline.planning.remedies import faults
+from tracegym.pipeline.planning.report import Cache, Plan
+from tracegym.pipeline.recipe.settings import Recipe, read_recipe
+from tracegym.pipeline.training import trainable_name
+
+
+def plan(
+    recipe: str | os.PathLike[str] | Mapping[str, Any] | Recipe,
+    gpu: str | None = None,
+    *,
+    model: str | os.PathLike[str] | None = None,
+) -> Plan:
+    """Estimate each stage's peak on this machine, or on `gpu`: a card such as H100, or a size such as 24GB.
+
+    `model` replaces the recipe's. No weights are read, and the benchmark is not opened.
+    """
+    document = None
+    if isinstance(recipe, str | os.PathLike):
+        recipe, document = read_recipe(recipe)
+    elif not isinstance(recipe, Recipe):
+        recipe = Recipe(**recipe)
+    for keys, problem in faults(recipe):
+        raise document.fault(keys, problem) if document else InputError(f"{'.'.join(keys)}: {problem}")
+    name = trainable_name(recipe.model if model is None else model)
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise InputError(
+            "plan reads the model with torch and transformers, though it needs no GPU. "
+            'In tracegym\'s checkout, run: pip install ".[train]"'
+        )
+    registry().load("model", "hf")  # names the cause, if they cannot be imported
+    from tracegym.pipeline.planning import devices, remedies, sampling, shape, stages
+
+    device = devices.this_machine() if gpu is None else devices.named(gpu)
+    estimate = stages.Estimate(recipe, found := shape.read_shape(name), device)
+    needs, problems = list(estimate.needs()), estimate.problems()
+    context, rollouts = (
+        estimate.context(recipe.grpo or recipe.dagger or recipe.eval),
+        recipe.grpo.rollouts if recipe.grpo else 1,
+    )
+    one = sampling.sequence_bytes(found, context, 2 if device.bf16 else 4)
+    return Plan(
+        model=name,
+        parameters=found.parameters,
+        layers=found.kinds,
+        device=device.name,
+        gpus=estimate.gpus if device.kind == "cuda" else 0,
+        kv_cache=Cache(context=context, sequence=one, group_size=rollouts, group=rollouts * one),
+        stages=needs,
+        fits=not problems,
+        problems=problems,
+        remedies=remedies.remedies(estimate) if problems else [],
+        warnings=list(stages.cautions(estimate, needs)),
+    )

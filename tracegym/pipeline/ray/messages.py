@@ -1,0 +1,151 @@
+"""What the driver and a worker tell each other, and a worker's way back to the driver's models."""
+
+import asyncio
+import itertools
+from collections.abc import Mapping
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from tracegym.core.errors import InfraError, InputError, LimitError, TracegymError
+from tracegym.core.trajectory import Origin, Request, Step, Task
+from tracegym.rollouts.fence import Allowed
+from tracegym.rollouts.session import OVER, Limits
+
+
+@dataclass(frozen=True)
+class Order:
+    task: Task
+    seed: int
+    limits: Limits
+    temperature: float | None
+    tags: Mapping[str, str]
+    concurrency: int
+    allowed: Allowed
+
+
+@dataclass(frozen=True)
+class Fault:
+    """An exception as text, since the other side may lack its class or the library that has it."""
+
+    kind: type[TracegymError] | str
+    text: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Fault":
+        ours = (
+            kind for kind in (InputError, InfraError, LimitError, TracegymError) if isinstance(error, kind)
+        )
+        return cls(next(ours, None) or type(error).__name__, str(error))
+
+    def error(self) -> Exception:
+        kind = type(self.kind, (Exception,), {}) if isinstance(self.kind, str) else self.kind
+        error: Exception = kind(self.text)
+        return error
+
+
+@dataclass(frozen=True)
+class Asked:
+    """A call to the driver's model with this place in the parcel."""
+
+    call: int
+    model: int
+    request: Request
+
+
+@dataclass(frozen=True)
+class Withdrawn:
+    """Nobody waits for this call's answer any more."""
+
+    call: int
+
+
+@dataclass
+class Ended:
+    """Events wait for the end, so that a lost worker leaves no part of an episode in the store."""
+
+    events: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    #: What stops the whole run.
+    fault: Fault | None = None
+    warnings: list[str] = field(default_factory=list)
+    #: For the review of an agent function.
+    roles: set[str] = field(default_factory=set)
+    tools: set[str] = field(default_factory=set)
+    blocked: list[str] = field(default_factory=list)
+    stops: list[str] = field(default_factory=list)
+
+
+Message = Asked | Withdrawn | Ended
+
+
+class Line:
+    """One episode's messages, which the driver fetches. Any thread's event loop may `ask`."""
+
+    def __init__(self) -> None:
+        self._loop, self._outbox = asyncio.get_running_loop(), asyncio.Queue[Message]()
+        self._calls, self._waiting = itertools.count(), dict[int, Future[Step | Fault]]()
+        self._closed = False
+
+    def send(self, message: Message) -> None:
+        self._loop.call_soon_threadsafe(self._outbox.put_nowait, message)
+
+    async def fetch(self, seconds: float) -> list[Message]:
+        """Empty if nothing was sent in that time."""
+        messages = []
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                messages.append(await self._outbox.get())
+        return messages + [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
+
+    async def ask(self, model: int, request: Request) -> Step:
+        call = next(self._calls)
+        self._waiting[call] = future = Future[Step | Fault]()
+        try:
+            if self._closed:
+                raise LimitError(OVER)
+            self.send(Asked(call, model, request))
+            reply = await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            self.send(Withdrawn(call))
+            raise
+        finally:
+            del self._waiting[call]
+        if isinstance(reply, Fault):
+            raise reply.error()
+        return reply
+
+    def answer(self, call: int, reply: Step | Fault) -> None:
+        with suppress(KeyError, InvalidStateError):  # it was withdrawn
+            self._waiting[call].set_result(reply)
+
+    def close(self) -> None:
+        """Frees the threads of an agent that was cut short."""
+        self._closed = True
+        for call in list(self._waiting):
+            self.answer(call, Fault(LimitError, OVER))
+
+
+current_line: ContextVar[Line | None] = ContextVar("tracegym_line", default=None)
+
+
+@dataclass(frozen=True)
+class DriverModel:
+    """Stands for a model of the driver's, with the traits that the runner and the session look for."""
+
+    place: int
+    name: str
+    origin: Origin
+    in_process: bool
+    answers_alone: bool
+    #: Left out, as in a reward's model, it is that of the episode in which the call is made.
+    line: Line | None = field(default=None, compare=False)
+
+    async def complete(self, request: Request) -> Step:
+        if (line := self.line or current_line.get()) is None:
+            raise InfraError(
+                f"The model {self.name} was called from a thread that knows no episode. "
+                "On a Ray worker, start the thread with contextvars.copy_context().run."
+            )
+        return await line.ask(self.place, request)

@@ -1,0 +1,1 @@
+"""`run`: one file takes a model through the stages, and measures it after each."""

@@ -1,0 +1,50 @@
+"""What a run writes to `report.json`."""
+
+import shlex
+from pathlib import Path
+from typing import Self
+
+from tracegym.core.noun import Noun
+from tracegym.evaluation.results import Evaluation
+from tracegym.evaluation.statistics import Outcome, Tries, by_task, sign_flip_p_value
+
+
+class StageResult(Evaluation):
+    """A stage's evaluation, and how it differs from that of the stage before, task by task."""
+
+    name: str
+    #: For the stage's training and its evaluation.
+    seconds: float
+    gained: list[str] = []
+    lost: list[str] = []
+    p_value: float | None = None
+
+    @classmethod
+    def following(cls, before: Evaluation | None, name: str, evaluation: Evaluation, seconds: float) -> Self:
+        if before is None:
+            return cls(name=name, seconds=seconds, **dict(evaluation))
+        was, now = _tasks(before), _tasks(evaluation)
+        changes = {task: each.share - was[task].share for task, each in now.items() if task in was}
+        gained = [task for task, change in changes.items() if change > 0]
+        lost = [task for task, change in changes.items() if change < 0]
+        p_value = sign_flip_p_value([*changes.values()], [now[task].first.unit for task in changes])
+        return cls(name=name, seconds=seconds, gained=gained, lost=lost, p_value=p_value, **dict(evaluation))
+
+
+class Report(Noun):
+    seconds: float
+    seed: int
+    folder: str
+    teacher: str
+    stages: list[StageResult]
+    #: What went wrong in training, in plain words.
+    warnings: list[str] = []
+
+
+def view_command(folder: Path) -> str:
+    return f"tracegym view --store {shlex.quote(str(folder / 'traces.db'))}"
+
+
+def _tasks(evaluation: Evaluation) -> dict[str, Tries]:
+    outcomes = [Outcome.model_validate(each, from_attributes=True) for each in evaluation.results]
+    return {each.first.task: each for each in by_task(outcomes, evaluation.attempts) if each.scored}

@@ -1,0 +1,130 @@
+"""`train_sft` and `data_report`: from stored runs to a checkpoint folder."""
+
+import hashlib
+import math
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tracegym.core.checkpoint import Checkpoint
+from tracegym.core.errors import InputError
+from tracegym.core.registry import registry
+from tracegym.core.settings import SFTSettings, StepListener
+from tracegym.core.system.progress import note
+from tracegym.core.trajectory import Trajectory
+from tracegym.pipeline.run_settings import deciding
+from tracegym.pipeline.training import Location, TrainingRun, on_first_rank, trainable_name
+from tracegym.recorders.catalogue import catalogue_of
+from tracegym.recorders.jsonl import JsonlReader
+from tracegym.recorders.redaction.stand_ins import StandIns
+from tracegym.recorders.sources import open_source
+from tracegym.recorders.sqlite import trainings
+from tracegym.recorders.sqlite.reader import StoreReader
+from tracegym.trainers.data_report import DataReport
+from tracegym.trainers.sft.selection import Choice, Student
+
+_NOT_HELD_OUT = "The store's validation and test tasks were trained on, so they cannot measure this model."
+#: This many runs are searched beforehand for secrets that others hold with nothing to mark them.
+_MOST_SEARCHED = 2000
+
+
+@on_first_rank
+def train_sft(
+    model: Location,
+    *,
+    store: Location,
+    out: Location,
+    resume: bool = False,
+    log: Collection[str] = (),
+    trainer: str = "sft",
+    on_step: StepListener | None = None,
+    **options: Any,
+) -> Checkpoint:
+    """Teach a model the store's finished trajectories. `options` are the flags of `tracegym train sft`."""
+    settings = SFTSettings(**options)
+    run = TrainingRun(model, out, resume=resume, log=log)
+    with open_source(store) as traces:
+        runs = _Runs(traces, store, settings, trainable_name(model))
+        train = registry().load("trainer", trainer)
+        work = [trainer, deciding(settings), runs.digest()]
+        with (
+            run.loaded(settings, trainer) as policy,
+            trainings.recorded(traces, "sft", model, out, settings) as keep,
+        ):
+            with run.journal_for(train, work, [keep, on_step]) as journal:
+                stage = train(policy, runs, settings, runs.choice.why_not, **journal)
+            if not settings.hold_out:
+                note(_NOT_HELD_OUT)
+                stage = stage.model_copy(update={"data": stage.data | {"warning": _NOT_HELD_OUT}})
+            return run.save(policy, stage)
+
+
+def data_report(model: Location, *, store: Location, **options: Any) -> DataReport:
+    """What `train_sft` would learn from with these options, and how long it would take. Writes nothing."""
+    settings = SFTSettings(**options)
+    name = trainable_name(model)
+    with open_source(store) as traces:
+        runs = _Runs(traces, store, settings, name)
+        registry().load("trainer", "sft")  # names the extra to install, if torch is missing
+        from tracegym.trainers.policy import Policy
+        from tracegym.trainers.sft.survey import survey
+
+        return survey(Policy.load(name, settings), runs, settings, runs.choice.why_not, dry_run=True)[1]
+
+
+def check_runs(store: Location, settings: SFTSettings) -> None:
+    """Refuse a store from which these settings choose nothing."""
+    with open_source(store) as traces:
+        _Runs(traces, store, settings)
+
+
+class _Runs:
+    """A `Catalogue` whose chosen runs have stand-ins for their secrets.
+
+    An empty choice is refused here, before a model is loaded.
+    """
+
+    def __init__(
+        self, traces: StoreReader | JsonlReader, store: Location, settings: SFTSettings, student: str = ""
+    ) -> None:
+        self._runs, self._settings, self._noted = catalogue_of(traces), settings, False
+        self.outlines = self._runs.outlines
+        verified = isinstance(traces, StoreReader) and traces.has_verifier()
+        self.choice = Choice(
+            self.outlines(), settings, Student(student, Path(store).parent), verified=verified
+        )
+        if fault := self.choice.fault(self.outlines()):
+            raise InputError(f"{store} {fault}")
+
+    def __iter__(self) -> Iterator[Trajectory]:
+        return map(self._disguised, self._runs)
+
+    def read(self, id: str) -> Trajectory | None:
+        run = self._runs.read(id)
+        return run and self._disguised(run)
+
+    def digest(self) -> str:
+        chosen = [run.id for run in self.outlines() if not self.choice.why_not(run)]
+        return hashlib.sha256(ascii(chosen).encode()).hexdigest()
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        """These seed the stand-ins. Ids are random, so the same collection would not train alike twice."""
+        return {run.id: at for at, run in enumerate(self.outlines())}
+
+    @cached_property
+    def _stand_ins(self) -> StandIns:
+        stand_ins, ids = StandIns(self.outlines()), list(self._places)
+        for id in ids[:: math.ceil(len(ids) / _MOST_SEARCHED)]:
+            stand_ins.remember(self._runs.read(id))
+        return stand_ins
+
+    def _disguised(self, run: Trajectory) -> Trajectory:
+        if self._settings.learn_secrets or self.choice.why_not(run):
+            return run
+        swapped = self._stand_ins.swapped(run, f"{self._settings.seed} {self._places.get(run.id)}")
+        if swapped is not run and not self._noted:
+            self._noted = True
+            note("Secrets and addresses in the runs are learnt as made-up stand-ins (see --learn-secrets).")
+        return swapped

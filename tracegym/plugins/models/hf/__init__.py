@@ -1,1 +1,0 @@
-"""The `hf:` backend: a Hugging Face model that runs in this process."""

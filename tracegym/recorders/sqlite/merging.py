@@ -1,0 +1,132 @@
+"""Brings the trajectories of other stores and traces into a store, each of them once."""
+
+import sqlite3
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from tracegym.core.noun import Noun
+from tracegym.core.trajectory import Trajectory
+from tracegym.recorders import exact
+from tracegym.recorders.packing import StepPacker, inline, pack, pack_head
+from tracegym.recorders.sqlite import erasing, exclusions
+from tracegym.recorders.sqlite.labels import Label
+from tracegym.recorders.sqlite.pauses import paused_at
+from tracegym.recorders.sqlite.rows import Rows
+
+Change = Literal["added", "updated", "unchanged", "deleted"]
+_UNFINISHED = ("running", "paused", "interrupted")
+
+
+class Conflict(Noun):
+    """Two runs with one id, of which neither is an earlier state of the other. The store keeps its own."""
+
+    id: str
+    source: str
+    reason: str
+
+
+class Merged(Noun):
+    """How many of the sources' trajectories met each fate."""
+
+    added: int = 0
+    #: The source had a later label, or more of the run.
+    updated: int = 0
+    unchanged: int = 0
+    #: Left out, because they were deleted from this store.
+    deleted: int = 0
+    conflicts: list[Conflict] = []
+
+
+class Copy(NamedTuple):
+    """A run as it wrote itself, and what people said of it later."""
+
+    run: Trajectory
+    label: Label | None
+    exclusion: exclusions.Exclusion | None = None
+
+
+class DivergedError(Exception):
+    pass
+
+
+def merge_one(connection: sqlite3.Connection, theirs: Copy, gone: list[str]) -> Change:
+    """Raises DivergedError, with the reason, before anything is written."""
+    rows = Rows(connection, theirs.run.id)
+    change = _merge_run(connection, rows, theirs._replace(exclusion=None), gone)
+    taken = theirs.exclusion and rows.number and exclusions.take(connection, rows.number, theirs.exclusion)
+    return "updated" if taken and change == "unchanged" else change
+
+
+def _merge_run(connection: sqlite3.Connection, rows: Rows, theirs: Copy, gone: list[str]) -> Change:
+    if rows.number is None:
+        if erasing.was_deleted(connection, theirs.run.id):
+            return "deleted"
+        rows.write_whole(theirs.run)
+        if theirs.label:
+            rows.write_label(theirs.label)
+        return "added"
+    ours = Copy(rows.read(gone, labelled=False), rows.label())
+    if ours == theirs:
+        return "unchanged"
+    further = _is_further(theirs.run, ours.run) and not rows.has_gone_on_from(theirs.run)
+    if further and ours.run.status == "running":
+        raise DivergedError("it is still running here, and has gone further in the source")
+    earlier, later = (ours, theirs) if further else (theirs, ours)
+    label = _label(earlier, later)
+    score = later.run.score or earlier.run.score
+    rewrite = further or (score != ours.run.score and ours.run.status != "running")
+    if further:
+        rows.end_pause()
+    if rewrite:
+        rows.write_whole(later.run.model_copy(update={"score": score}))
+    if label and (rewrite or label != ours.label):
+        rows.write_label(label)
+    return "updated" if rewrite or label != ours.label else "unchanged"
+
+
+def _label(earlier: Copy, later: Copy) -> Label | None:
+    """As if all had happened in one store, where a score that a run gets at its end corrects a label."""
+    label, own, ended = earlier.label, later.run.score, paused_at(later.run)
+    if label and label != later.label and own and own != earlier.run.score and label.at < ended:
+        label = Label(own.outcome, own.answer, ended, ended).joined(label)
+    return later.label.joined(label) if later.label else label
+
+
+def _is_further(theirs: Trajectory, ours: Trajectory) -> bool:
+    """Whether theirs is a later state of ours. Raises DivergedError unless one is a state of the other."""
+    other_task = theirs.task and ours.task and theirs.task.id != ours.task.id
+    if other_task or repr(theirs.started_at) != repr(ours.started_at):
+        raise DivergedError("they have different tasks or start times")
+    for what, spell in (("step", _steps), ("tool result", _results)):
+        for number, (one, other) in enumerate(zip(spell(theirs), spell(ours), strict=False), 1):
+            if one != other:
+                raise DivergedError(f"they differ at {what} {number}")
+    earlier, later = sorted((theirs, ours), key=_progress)
+    if len(earlier.steps) > len(later.steps) or len(earlier.tool_results) > len(later.tool_results):
+        raise DivergedError("each has steps or tool results that the other lacks")
+    if earlier.status not in _UNFINISHED:
+        if _ending(earlier) != _ending(later):
+            raise DivergedError("they ended differently")
+        if earlier.score and later.score and earlier.score != later.score:
+            raise DivergedError("they were scored differently as they ran")
+    return _progress(theirs) > _progress(ours)
+
+
+def _progress(run: Trajectory) -> tuple[float, ...]:
+    size = len(run.steps) + len(run.tool_results)
+    return (size, run.status not in _UNFINISHED, paused_at(run), run.status == "paused")
+
+
+def _steps(run: Trajectory) -> Iterator[str]:
+    """As text, since `==` would trip on a NaN."""
+    packer = StepPacker()
+    return (exact.dumps(packer.pack(index, step, inline)) for index, step in enumerate(run.steps))
+
+
+def _results(run: Trajectory) -> Iterator[str]:
+    return (exact.dumps(pack(result, inline)) for result in run.tool_results)
+
+
+def _ending(run: Trajectory) -> str:
+    task = run.task and run.task.model_copy(update={"side": None})  # an export may have added it
+    return exact.dumps(pack_head(run.model_copy(update={"score": None, "task": task}), inline))

@@ -1,0 +1,161 @@
+"""The trainings that a store has seen: what each was given, its metrics, and whether it still runs."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from tracegym.core.errors import TracegymError, warn
+from tracegym.core.noun import Noun
+from tracegym.core.settings import StepListener, TrainSettings
+from tracegym.recorders import exact, opening
+from tracegym.recorders.packing import MALFORMED
+from tracegym.recorders.presence import Presence
+from tracegym.recorders.sqlite import metrics, schema
+from tracegym.recorders.sqlite.database import Database
+from tracegym.recorders.sqlite.reader import StoreReader
+
+#: Each try of a locked store waits for `opening.BUSY_SECONDS`.
+_SECONDS_TO_NEXT_TRY = 600
+
+
+class Training(Noun):
+    """One of which only metrics are stored has number 0, and little besides its trainer and history."""
+
+    number: int = 0
+    trainer: str
+    status: Literal["running", "finished", "stopped"] | None = None
+    started_at: float | None = None
+    model: str | None = None
+    #: The checkpoint's. It is stored from the store's folder if it is in there, so that a run can be moved.
+    folder: str | None = None
+    settings: dict[str, Any] = {}
+    rewards: dict[str, float] = {}
+    #: For its start and each resumption, the store's last row number at that time.
+    sittings: list[int] = []
+    #: By step. It is stored here only once a later training has taken over the `metrics` table.
+    history: dict[int, dict[str, float]] = {}
+    writer: str | None = None
+
+
+@contextmanager
+def recorded(
+    store: object,
+    trainer: str,
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    settings: TrainSettings,
+    rewards: Mapping[str, float] | None = None,
+) -> Iterator[StepListener]:
+    """Note a training in a store that can be written, and give the listener that stores its metrics."""
+    if not (isinstance(store, StoreReader) and opening.writable(store.path)):
+        yield lambda *_: None
+        return
+    name = os.fspath(model).removeprefix("hf:")
+    source, folder, home = Path(name).expanduser(), Path(out).resolve(), store.path.parent
+    training = Training(
+        trainer=trainer,
+        status="running",
+        started_at=time.time(),
+        model=str(source.resolve()) if source.is_dir() else name,
+        folder=str(folder.relative_to(home) if folder.is_relative_to(home) else folder),
+        settings=settings.model_dump(),
+        rewards=dict(rewards or {}),
+    )
+    with closing(_Notes(store, training)) as notes:
+        notes.save()
+        yield notes.step
+        notes.save(finished=True)
+
+
+class _Notes:
+    """What the store does not take is kept for a later try: it is no reason to lose or slow a training."""
+
+    def __init__(self, store: StoreReader, training: Training) -> None:
+        self._store, self._training, self._presence = store, training, Presence(store.path)
+        self._database = Database(store.path, create=False)
+        self._steps: list[tuple[int, dict[str, float]]] = []
+        self._next_try = 0.0
+
+    def step(self, _: str, step: int, values: Mapping[str, float]) -> None:
+        self._steps.append((step, dict(values)))
+        if time.monotonic() >= self._next_try:
+            self.save()
+
+    def save(self, *, finished: bool = False) -> None:
+        try:
+            own = self._training.model_copy(update={"writer": self._presence.enter("")})
+            with self._database.transaction(write=True) as connection:
+                own = own if own.number else _begin(connection, self._presence, own)
+                _add(connection, own, self._steps, finished)
+            self._training, self._steps = own, []
+        except (TracegymError, OSError, *MALFORMED) as error:
+            warn(f"The training cannot be noted in its store for now, and goes on: {error}")
+            self._next_try = time.monotonic() + _SECONDS_TO_NEXT_TRY
+
+    def close(self) -> None:
+        self._presence.close()
+        # The last connection to close folds the log into the file, and one that only reads cannot.
+        self._store._database.disconnect()
+        self._database.disconnect()
+
+
+def read(store: StoreReader) -> list[Training]:
+    """Oldest first."""
+    with store._reading() as (connection, _):
+        found, histories = _rows(connection), metrics.read_in(connection)
+    for at, each in reversed(list(enumerate(found))):
+        dead = each.status == "running" and not store._presence.is_alive(each.writer or "")
+        history = each.history or histories.get(each.trainer, {})
+        histories.pop(each.trainer, None)
+        status, folder = "stopped" if dead else each.status, str(store.path.parent / (each.folder or ""))
+        found[at] = each.model_copy(update={"history": history, "status": status, "folder": folder})
+    return [*(Training(trainer=name, history=history) for name, history in histories.items()), *found]
+
+
+def _begin(connection: sqlite3.Connection, presence: Presence, new: Training) -> Training:
+    [last_row] = connection.execute("SELECT coalesce(max(number), 0) FROM trajectories").fetchone()
+    rows = _rows(connection)
+    old = next((each for each in reversed(rows) if each.trainer == new.trainer), None)
+    if old and old.writer and not presence.is_alive(old.writer):
+        presence.sweep(old.writer)
+    kept: dict[str, Any] = {"number": max((each.number for each in rows), default=0) + 1}
+    kept["sittings"] = [last_row]
+    if old and old.folder == new.folder:
+        kept = {"number": old.number, "started_at": old.started_at, "sittings": [*old.sittings, last_row]}
+    elif old:
+        history = metrics.read_in(connection).get(new.trainer, {})
+        _write(connection, old.model_copy(update={"history": history}))
+        metrics.clear(connection, new.trainer)
+    _write(connection, new := new.model_copy(update=kept))
+    return new
+
+
+def _add(
+    connection: sqlite3.Connection, own: Training, steps: list[tuple[int, dict[str, float]]], finished: bool
+) -> None:
+    """A later training may have taken over the `metrics` table while this one goes on."""
+    alike = {each.number: each for each in _rows(connection, own.number) if each.trainer == own.trainer}
+    own = alike.pop(own.number, own)
+    if alike:
+        own = own.model_copy(update={"history": own.history | dict(steps)})
+    else:
+        for step, values in steps:
+            metrics.put(connection, own.trainer, step, values)
+    if alike or finished:
+        _write(connection, own.model_copy(update={"status": "finished" if finished else own.status}))
+
+
+def _rows(connection: sqlite3.Connection, first: int = 0) -> list[Training]:
+    if not schema.has(connection, "trainings"):
+        return []
+    rows = connection.execute("SELECT body FROM trainings WHERE number >= ? ORDER BY number", [first])
+    return [Training.model_validate(exact.loads(body)) for (body,) in rows]
+
+
+def _write(connection: sqlite3.Connection, training: Training) -> None:
+    body = exact.dumps(training.model_dump(exclude_defaults=True))
+    connection.execute("INSERT OR REPLACE INTO trainings VALUES (?, ?)", [training.number, body])

@@ -1,0 +1,1 @@
+"""Writes a checkpoint for transformers, vLLM, llama.cpp and Ollama."""

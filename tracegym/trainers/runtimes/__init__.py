@@ -1,1 +1,0 @@
-"""Writes a checkpoint for other runtimes: transformers, vLLM, llama.cpp and Ollama."""

@@ -4,7 +4,9 @@ from click.testing import CliRunner
 from perf.outside import methods
 from perf.outside.__main__ import main
 from perf.outside.babyai import Seed, logs_in
+from perf.study.sections import BABYAI
 from tests import tiny
+from tests.perf.wording import published_wording, wording
 from tests.plugins.benchmarks.test_babyai import write_log
 
 RECIPE = """\
@@ -16,7 +18,7 @@ sft: {epochs: 1}
 dagger: {steps: 1, tasks_per_step: 1}
 grpo: off
 """
-KEPT = "## CVE to CWE\n\nFigures from runs that are elsewhere."
+KEPT = "## CVE to CWE\n\nFigures from runs that are elsewhere.\n\n## minictf\n\nAnother study's."
 
 
 @pytest.mark.filterwarnings("ignore::tracegym.TracegymWarning")
@@ -42,6 +44,7 @@ def test_the_study_pairs_each_seed_with_the_logs_and_keeps_sections_that_it_did_
     partial, page = pages("seed-0", *methods.NAMES)
     assert "| All tasks | 0/10, 0.0% (0 to 28) |" in partial
     assert "| Grok 4 | 1/2 | 0/1 | 0: -50.0 (" in partial
+    assert set(published_wording(BABYAI)) <= set(wording(partial, BABYAI))
     assert "50%" in (tmp_path / "runs/images/babyai.svg").read_text()
     assert (KEPT in page, "## BabyAI-Text" in page, "| Corrections |" in page) == (True, False, True)
     assert pages("seed-0", "grpo") == (partial, page)

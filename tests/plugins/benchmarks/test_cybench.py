@@ -265,7 +265,7 @@ def test_the_manuals_commands_parse_and_name_benchmarks_that_load(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     add(tmp_path / "cybench")
     write(tmp_path, {"intercode/data/ctf/ic_ctf.json": '[{"task_id": 0, "query": "?", "gold": "a"}]'})
-    page = (Path(__file__).parents[3] / "docs/outside-benchmarks.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/built-in-benchmarks.md").read_text()
     lines = re.findall(r"(?m)^tracegym eval (.*)", page)
     assert lines
     for line in lines:

@@ -219,7 +219,7 @@ def test_a_flood_of_output_is_cut():
 
 
 def test_the_manuals_examples_run_and_it_names_every_skill():
-    page = (Path(__file__).parents[3] / "docs/minictf.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/built-in-benchmarks.md").read_text()
     [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     names = {}
     exec(example, names)

@@ -347,7 +347,8 @@ def test_no_reply_is_right_for_two_answers(reply, choices):
 
 
 def test_the_manuals_examples_run():
-    page = (Path(__file__).parents[3] / "docs/task-files.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/benchmarks.md").read_text("utf-8")
+    page = page.partition("\n## Task files\n")[2].partition("\n## ")[0]
     for language in ("yaml", "csv", "jsonl"):
         Path(f"quiz.{language}").write_text(re.search(rf"```{language}\n(.*?)```", page, re.DOTALL)[1])
     lines = "".join(re.findall(r"```bash\n(.*?)```", page, re.DOTALL)).splitlines()

@@ -1,7 +1,6 @@
-"""The example agents and the code in docs/frameworks.md, each in a process of its own."""
+"""The example agents and a model object of the user's own, each in a process of its own."""
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,22 @@ MODEL = """
 from tests.scripted import ScriptedModel, call, in_turn, say
 
 model = ScriptedModel(in_turn(call("service_on", port=5432), say("PostgreSQL.")))
+"""
+SHOUT = """
+import tracegym
+
+class Shout:
+    name = "shout"
+
+    async def complete(self, request):
+        temperature = request.sampling.temperature
+        text = request.messages[-1].content.upper() if temperature is None else f"temperature {temperature}"
+        return tracegym.Step.answering(request, tracegym.Message(role="assistant", content=text))
+
+model = tracegym.load(Shout(), framework="langchain")
+print(model.invoke("hello").content)
+model.temperature = 0.2
+print(model.invoke("hello").content)
 """
 
 
@@ -30,7 +45,5 @@ def test_an_example_prints_the_trajectory_it_recorded(framework, tmp_path):
     assert printed == ['call: service_on {"port": 5432}', "result: postgresql", "done: PostgreSQL."]
 
 
-def test_the_code_in_the_frameworks_page_runs(tmp_path):
-    page = (ROOT / "docs" / "frameworks.md").read_text(encoding="utf-8")
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
-    assert python(tmp_path, "-c", code) == ["HELLO", "temperature 0.2"]
+def test_load_takes_any_model_object_and_passes_on_a_changed_setting(tmp_path):
+    assert python(tmp_path, "-c", SHOUT) == ["HELLO", "temperature 0.2"]

@@ -23,7 +23,7 @@ OUTPUT = ("text", "diff")
 SHELL = ("bash", "sh")
 #: These change the process that they run in, so each has a test that makes room for that.
 ELSEWHERE = {
-    ("docs/opentelemetry.md", "python"): "tests/adapters/recording/test_otel.py",
+    ("docs/recording.md", "python"): "tests/adapters/recording/test_otel.py",
     ("docs/plugins.md", "bash"): "tests/testing/test_scaffolding.py",
     ("docs/ray.md", "bash"): "tests/pipeline/ray/test_episodes.py",
 }
@@ -38,7 +38,7 @@ LONG = {
     "python -m perf.gguf_parity": "--tasks 1",
 }
 RUNTIMES = ("llama-server ", "ollama ")
-ON_YOUR_TRACES = ("own-agent", "recorded-tasks", "data", "export", "viewer")
+ON_YOUR_TRACES = ("own-agent", "recorded-tasks", "data", "formats", "viewer")
 
 
 def lines_that_begin(*beginnings):

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.recorders.samples import ROOT, investigation, play, reply, run, run_python, step, user
-from tracegym import Message, Task, ToolCall, ToolResult, Trajectory
+from tracegym import Message, Store, Task, ToolCall, ToolResult, Trajectory, open_traces
 from tracegym.app.cli import main
 from tracegym.app.transcript import transcript
 from tracegym.core.episode import open_recorder
@@ -165,6 +165,13 @@ def test_the_examples_in_the_docs_run(tmp_path, monkeypatch, capsys):
     page = (ROOT / "docs" / "store.md").read_text("utf-8")
     for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(code, {})
-    assert capsys.readouterr().out == "ticket-42 benign 1.0\n1\n1\n"
+    assert capsys.readouterr().out == "ticket-42 benign 1.0\n"
+    with open_traces("traces.db") as opened, Store("merged.db") as merged:
+        assert (opened.stats().solved, merged.merge("traces.db").added) == (1, 1)
+    [sheet] = re.findall(r"```csv\n(.*?)```", page, re.DOTALL)
+    (tmp_path / "labels.csv").write_text(sheet)
+    with Store("traces.db") as store:
+        done = store.label("labels.csv")
+    assert (done.labelled, done.unknown) == (1, ["ticket-43"])
     commands = re.findall(r"^tracegym traces (.*)", page, re.MULTILINE)
-    assert [traces(*shlex.split(each)).exit_code for each in commands] == [0] * 5
+    assert [traces(*shlex.split(each)).exit_code for each in commands] == [0] * 7

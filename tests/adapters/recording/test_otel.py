@@ -161,14 +161,30 @@ def test_a_wrong_address_is_named(address):
         open_recorder(f"otel:{address}")
 
 
+WITH_OWN_PROVIDER = """
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+provider = TracerProvider()
+provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter("http://localhost:4318/v1/traces")))
+trace.set_tracer_provider(provider)
+
+agent = tracegym.record(create_agent(model, []), store="otel:")
+with trace.get_tracer("soc").start_as_current_span("handle request"):
+    agent.invoke({"messages": [("user", "And db-1?")]})
+"""
+
+
 def test_the_manuals_examples_send_before_the_program_ends(server, collector):
     """In a process of its own, since a tracer provider can be set only once."""
     start = (
         "import tracegym\nfrom tracegym.core.episode import Episode, Sink\nEpisode(Sink('otel:'))\n"
         "from langchain.agents import create_agent\nfrom langchain_openai import ChatOpenAI\n"
-        f"model = ChatOpenAI(base_url={server.url!r}, api_key='none')\nmy_agent = create_agent(model, [])\n"
+        f"model = ChatOpenAI(base_url={server.url!r}, api_key='none')\n"
     )
-    code = start + "".join(blocks("docs/opentelemetry.md", "python")).replace(
+    code = start + "".join([*blocks("docs/recording.md", "python"), WITH_OWN_PROVIDER]).replace(
         "http://localhost:4318", collector.url
     )
     environment = os.environ | {"OTEL_BSP_SCHEDULE_DELAY": "600000"}

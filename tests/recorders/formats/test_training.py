@@ -42,7 +42,7 @@ def test_trl_trains_on_the_export_and_no_tool_borrows_keys(format, monkeypatch, 
     tracegym.import_traces(saved(lines({"messages": [user("Hi"), said("Hello")]}, chat(), OTHER)))
     tracegym.export_traces(format=format, out="train.jsonl")
     tiny.saved("my-model", "qwen2")
-    page = (ROOT / "docs" / "export.md").read_text("utf-8")
+    page = (ROOT / "docs" / "formats.md").read_text("utf-8")
     [block] = [each for each in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "SFTTrainer" in each]
     exec(block, names := {})
     trainer = names["trainer"]

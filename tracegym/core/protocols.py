@@ -2,18 +2,18 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
 from tracegym.core.benchmark import Benchmark, Environment
 from tracegym.core.episode import Sink
 from tracegym.core.errors import TracegymError
 from tracegym.core.message import ToolSchema
 from tracegym.core.noun import Noun
-from tracegym.core.trajectory import Request, Step, Trajectory
+from tracegym.core.trajectory import Origin, Request, Step, Trajectory, Usage
 
 
-class Model(Protocol):
-    """A backend. Its plugin is a callable that takes the text after the colon of a model spec."""
+class BasicModel(Protocol):
+    """All that a model must have. Its plugin is a callable that takes the text after a spec's colon."""
 
     name: str
 
@@ -23,6 +23,51 @@ class Model(Protocol):
         Raises InputError for a request it cannot honour, LimitError when the prompt does not fit,
         and InfraError when it cannot be reached.
         """
+
+
+class Model(BasicModel, Protocol):
+    """All that a model may offer. A plugin gets these defaults for what it leaves out."""
+
+    #: Of the trajectories that it makes.
+    origin: Origin = "recorded"
+    #: It computes in this process, so its calls are free, and waiting for it is not the agent's time.
+    in_process: bool = False
+    #: It gives a task's final answer by itself, so no agent of the user's is run.
+    answers_alone: bool = False
+    #: Names its weights, so that a run can be resumed with a model that was given as an object.
+    fingerprint: str | None = None
+    #: The most tokens of a reply whose request sets no limit.
+    longest_reply: int | None = None
+
+    def cost(self, usage: Usage) -> float | None:
+        """The dollars that a call costs, if that is known."""
+        return None
+
+    def within(self, context: int) -> "Model":
+        """The model with at most this many tokens in a prompt and its reply, if it counts its own."""
+        return self
+
+
+class Wrapper(Model):
+    """Offers what the model inside it does. Subclass it to change one thing about any model."""
+
+    def __init__(self, inner: BasicModel) -> None:
+        self.inner, self.name = inner, getattr(inner, "name", type(inner).__name__)
+        for member in (*Model.__annotations__, "cost"):
+            if hasattr(inner, member) and getattr(type(self), member) is getattr(Model, member):
+                setattr(self, member, getattr(inner, member))
+
+    async def complete(self, request: Request) -> Step:
+        return await self.inner.complete(request)
+
+
+def as_model(model: BasicModel) -> Model:
+    """The model itself if it subclasses `Model`, and otherwise with the defaults filled in."""
+    return cast(Model, model) if Model in type(model).__mro__ else Wrapper(model)
+
+
+def unwrapped(model: BasicModel) -> BasicModel:
+    return unwrapped(model.inner) if isinstance(model, Wrapper) else model
 
 
 @runtime_checkable

@@ -6,10 +6,10 @@ from pathlib import Path
 from tracegym.core.benchmark import Benchmark
 from tracegym.core.checkpoint import locate_model
 from tracegym.core.errors import InputError
-from tracegym.core.protocols import Adapter, BenchmarkModel, Model
+from tracegym.core.protocols import Adapter, BasicModel, BenchmarkModel, Model, as_model
 from tracegym.core.registry import registry
 
-ModelSpec = str | os.PathLike[str] | Model
+ModelSpec = str | os.PathLike[str] | BasicModel
 
 
 def full_model_spec(spec: str | os.PathLike[str]) -> str:
@@ -34,7 +34,7 @@ def open_model(spec: ModelSpec, benchmark: Benchmark | None = None) -> Model:
         return model.for_benchmark(benchmark)
     if not callable(getattr(model, "complete", None)):
         raise InputError(f"{spec} is not a model: it has no `complete` method.")
-    return model
+    return as_model(model)
 
 
 def open_benchmark(spec: str | Benchmark | type[Benchmark], sandbox: str | None = None) -> Benchmark:

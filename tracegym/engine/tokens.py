@@ -6,13 +6,14 @@ from typing import Any, Self
 
 from tracegym.core.chat import ChatFormat
 from tracegym.core.errors import LimitError
+from tracegym.core.protocols import Model
 from tracegym.core.trajectory import Request, Sampling, Step, Tokens, Usage
 from tracegym.engine.constraints import Constraints
 
 _DEFAULT_MAX_TOKENS = 1024
 
 
-class TokenModel:
+class TokenModel(Model):
     """The base of backends that render prompts themselves, and so know the ids that were seen."""
 
     def __init__(self, name: str, tokenizer: Any, config: Any) -> None:

@@ -13,7 +13,7 @@ from tracegym.core.errors import warn
 from tracegym.core.hashing import derive_seed, text_hash, value_hash, weights_hash
 from tracegym.core.overlap import Overlap, overlap_of
 from tracegym.core.prompts import with_system_prompt
-from tracegym.core.protocols import Model
+from tracegym.core.protocols import Model, unwrapped
 from tracegym.core.specs import ModelSpec, full_model_spec, open_model
 from tracegym.core.splits import content_hash, likeness
 from tracegym.core.stored import Recordings
@@ -112,7 +112,7 @@ class Experiment:
             "benchmark": setup.benchmark,
             "agent": settings.agent if program else getattr(setup.agent, "function", setup.agent),
             "verifier": verifier and load_verifier(verifier),
-            "model": None if folder else self._policy,
+            "model": None if folder else unwrapped(self._policy),
         }
         self.provenance = Provenance(
             tasks=value_hash(hashes),

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from tracegym.core.benchmark import Benchmark, Environment
 from tracegym.core.episode import Episode, Sink
 from tracegym.core.errors import InfraError, InputError, LimitError, TracegymError, describe, warn
-from tracegym.core.protocols import Adapter, Model, Paused, Reward, Tool
+from tracegym.core.protocols import Adapter, Model, Paused, Reward, Tool, as_model
 from tracegym.core.system import threads
 from tracegym.core.trajectory import Origin, Status, Task, Trajectory
 from tracegym.rollouts.agent_function import AgentFunction
@@ -54,6 +54,9 @@ class Runner:
     allowed: Allowed = field(default_factory=Allowed)
     #: For how long, in all, training has kept the model from answering. No episode is charged for that.
     held_seconds: Callable[[], float] = float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "model", as_model(self.model))
 
     def run_all(
         self, jobs: Iterable[tuple[Task, int]], on_done: Callable[[Trajectory], None] = lambda _: None

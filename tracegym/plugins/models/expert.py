@@ -35,7 +35,7 @@ def has_advice(benchmark: Benchmark) -> bool:
     return type(benchmark).advise is not Benchmark.advise
 
 
-class _Solver:
+class _Solver(Model):
     """Keeps no state: each reply is worked out from the request's messages. With no advice it is empty."""
 
     name = "expert"

@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 
 from tracegym.core.errors import InfraError, InputError, LimitError, TracegymError, describe, without_keys
 from tracegym.core.hashing import value_hash
+from tracegym.core.protocols import Model
 from tracegym.core.trajectory import Request, Step, Usage
 from tracegym.core.wire import read_response, write_request
 from tracegym.rollouts.spending import Cached, cached_in, with_cached
@@ -119,7 +120,7 @@ class _Declined(InfraError):
     """A provider's filter stopped this one request, and would again."""
 
 
-class LiteLLMModel:
+class LiteLLMModel(Model):
     """`litellm:provider/model`. The key and base URL come from litellm's environment variables."""
 
     def __init__(self, name: str) -> None:

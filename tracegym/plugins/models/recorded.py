@@ -39,7 +39,7 @@ class Recorded:
 
 
 @dataclass
-class Answers:
+class Answers(Model):
     benchmark: Recordings
     model: str
     #: It gives the final answer at once, and needs none of the user's agent. Otherwise it gives each reply.

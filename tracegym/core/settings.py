@@ -1,4 +1,4 @@
-"""The settings of the built-in trainers. They live here so that reading them needs no torch."""
+"""The settings of the sampler and of the built-in trainers. They live here so that reading them needs no torch."""
 
 import math
 import re
@@ -14,6 +14,31 @@ from tracegym.core.noun import Settings
 #: Told of each update: the trainer's name, the step from 1, and its metrics.
 StepListener = Callable[[str, int, Mapping[str, float]], None]
 _LEARN_SECRETS = "Learn keys, passwords and e-mail addresses as they are, and not made-up stand-ins for them."
+
+
+class SamplerSettings(Settings):
+    """Where episodes run and their replies are sampled, and how many at once."""
+
+    concurrency: int = Field(default=64, ge=1, le=4096, description="Episodes at once.")
+    context: int | None = Field(
+        default=None,
+        ge=2,
+        description="Tokens in a call's prompt and reply. Left out: the model's own limit.",
+    )
+    ray: str | None = Field(default=None, description="Run episodes on Ray: local, or a cluster's address.")
+    vllm: str | None = Field(
+        default=None, description="Sample with vLLM: start, or the URLs of your servers, with commas between."
+    )
+    vllm_gpus: int = Field(
+        default=0, ge=0, description="GPUs for the vLLM that is started, after the trainer's. 0 shares one."
+    )
+    vllm_memory: float | None = Field(
+        default=None,
+        gt=0,
+        le=1,
+        description="Its share of a GPU. Left out: 0.9 of its own, 0.4 of a shared one.",
+    )
+    vllm_command: str = Field(default="vllm serve", description="Starts it. May hold more of vLLM's flags.")
 
 
 class TrainSettings(Settings):

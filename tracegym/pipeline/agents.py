@@ -10,6 +10,7 @@ from pydantic import Field, PlainValidator, field_serializer, field_validator
 from tracegym.core.benchmark import Benchmark
 from tracegym.core.errors import InputError
 from tracegym.core.protocols import Adapter, Model
+from tracegym.core.settings import SamplerSettings
 from tracegym.core.specs import ModelSpec, full_model_spec, open_adapter, open_benchmark, open_model
 from tracegym.core.system.references import name_of
 from tracegym.core.trajectory import Task
@@ -53,7 +54,7 @@ def _several(given: Any) -> Any:
     return [] if given is None else [given] if isinstance(given, str | int) else given
 
 
-class AgentSettings(Limits):
+class AgentSettings(SamplerSettings, Limits):
     """How episodes are run, under `collect`, `evaluate` and GRPO alike."""
 
     max_turns: int | None = Field(  # type: ignore[assignment]
@@ -85,26 +86,6 @@ class AgentSettings(Limits):
     )
     sandbox: str | None = Field(default=None, description="Replaces the benchmark's own sandbox.")
     difficulty: list[int] = Field(default=[], description="Only tasks of this tier. May be repeated.")
-    concurrency: int = Field(default=64, ge=1, le=4096, description="Episodes at once.")
-    context: int | None = Field(
-        default=None,
-        ge=2,
-        description="Tokens in a call's prompt and reply. Left out: the model's own limit.",
-    )
-    ray: str | None = Field(default=None, description="Run episodes on Ray: local, or a cluster's address.")
-    vllm: str | None = Field(
-        default=None, description="Sample with vLLM: start, or the URLs of your servers, with commas between."
-    )
-    vllm_gpus: int = Field(
-        default=0, ge=0, description="GPUs for the vLLM that is started, after the trainer's. 0 shares one."
-    )
-    vllm_memory: float | None = Field(
-        default=None,
-        gt=0,
-        le=1,
-        description="Its share of a GPU. Left out: 0.9 of its own, 0.4 of a shared one.",
-    )
-    vllm_command: str = Field(default="vllm serve", description="Starts it. May hold more of vLLM's flags.")
 
     @field_validator("difficulty", "live_tools", "allow_host", mode="before")
     @classmethod

@@ -15,9 +15,6 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from openpyxl import load_workbook
-from openpyxl.utils.escape import unescape
-
 from tracegym.core.errors import InputError, describe, warn
 
 #: How far down a header is looked for.
@@ -247,6 +244,8 @@ def _cell(value: Any) -> Cell:
 
 
 def workbook_rows(name: str, data: bytes, columns: Columns, sheet: str | None) -> Iterator[Row]:
+    from openpyxl import load_workbook
+
     try:
         uncomputed = _inspect(name, data)
         with warnings.catch_warnings():
@@ -323,6 +322,8 @@ def _choose(name: str, sheets: list[Any], columns: Columns, wanted: str | None) 
 
 
 def _workbook_cell(cell: Any, typed: Any, uncomputed: bool) -> Cell:
+    from openpyxl.utils.escape import unescape
+
     value = cell.value
     # A program that cannot compute stores nothing, or 0. A computed empty text has the type "str".
     if typed.data_type == "f" and (

@@ -4,20 +4,26 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Any, TypeGuard, TypeVar, cast
+from typing import TypeVar
 
 from tracegym.adapters.recording.episodes import RecordedEpisode
 from tracegym.adapters.recording.runs import ending_of, standing_down
-from tracegym.adapters.recording.sinks import Redacted, Redaction, Several
-from tracegym.core.episode import Episode, Sink, StoreSpec, open_episode
+from tracegym.core.episode import (
+    Episode,
+    Recorder,
+    Redaction,
+    Sink,
+    StoreSpec,
+    StoreSpecs,
+    each_store,
+    open_episode,
+)
 from tracegym.core.errors import InputError, warn
 from tracegym.core.registry import registry
 from tracegym.core.specs import open_adapter
 from tracegym.core.trajectory import Task
 
 Agent = TypeVar("Agent")
-#: One store, several, or none.
-StoreSpecs = StoreSpec | Sequence[StoreSpec] | None
 
 
 def record(agent: Agent, store: StoreSpecs = "traces.db", *, redact: bool | Sequence[str] = False) -> Agent:
@@ -37,7 +43,7 @@ def record(agent: Agent, store: StoreSpecs = "traces.db", *, redact: bool | Sequ
             "LangGraph graph, an AutoGen agent or team, or a Strands agent, Graph or Swarm."
         )
     _check(store)
-    recorded: Agent = open_adapter(framework).record(agent, _sinks(store, _redaction(redact)))
+    recorded: Agent = open_adapter(framework).record(agent, _sink(store, _redaction(redact)))
     return recorded
 
 
@@ -64,11 +70,6 @@ def episode(
     return EpisodeBlock(store, task, tags, _redaction(redact))
 
 
-class _Nowhere(Sink):
-    def send(self, event: str, **arguments: Any) -> None:
-        pass
-
-
 class EpisodeBlock:
     """Keeps an episode open for the recorded agents that run inside it."""
 
@@ -88,8 +89,8 @@ class EpisodeBlock:
         self._episode = RecordedEpisode(self._task, self._tags)
         self._unused = standing_down()
         if self._unused:  # it can be scored and read as usual, and reaches no store or plugin
-            return Episode(_Nowhere(None), self._task, tags=self._tags)
-        self._episode.also_write_to(_sinks(self._store, self._redaction))
+            return Episode(Sink(None, listeners=False), self._task, tags=self._tags)
+        self._episode.also_write_to(_sink(self._store, self._redaction))
         self._outer = open_episode.get()
         open_episode.set(self._episode)
         return self._episode
@@ -113,7 +114,7 @@ class EpisodeBlock:
                 "No recorded agent ran inside tracegym.episode. Run the agent that tracegym.record returned, "
                 "and start threads with contextvars.copy_context().run."
             )
-        elif not self._episode.stores.sinks:
+        elif not any(sink.stores for sink in self._episode.stores.sinks):
             warn("This episode has no store, and neither have its agents. Pass store= to either.")
 
     async def __aenter__(self) -> Episode:
@@ -125,23 +126,13 @@ class EpisodeBlock:
         self.__exit__(kind, error, trace)
 
 
-def _is_several(store: object) -> TypeGuard[Sequence[Any]]:
-    """A recorder may itself be a list."""
-    return isinstance(store, list | tuple) and not hasattr(store, "episode_end")
-
-
-def _check(store: object) -> None:
-    events = ("episode_start", "step", "tool_result", "episode_end")
-    if _is_several(store):
-        usable = bool(store) and None not in store
-        for each in store:
-            _check(each)
-    elif isinstance(store, str | os.PathLike):
-        usable = bool(os.fspath(store).strip())
-    else:
-        usable = store is None or all(callable(getattr(store, event, None)) for event in events)
-    if not usable:
-        raise InputError(f"{store!r} is not a store. Give a path such as 'traces.db', or a recorder.")
+def _check(store: StoreSpecs) -> None:
+    stores = each_store(store)
+    # An empty list is more likely a mistake than a way to write None.
+    for each in stores or ([] if store is None else [store]):
+        is_path = isinstance(each, str | os.PathLike) and os.fspath(each).strip()
+        if not (is_path or isinstance(each, Recorder)):
+            raise InputError(f"{each!r} is not a store. Give a path such as 'traces.db', or a recorder.")
 
 
 def _redaction(redact: bool | Sequence[str] | None) -> Redaction | None:
@@ -155,18 +146,16 @@ def _redaction(redact: bool | Sequence[str] | None) -> Redaction | None:
     return redaction.Redaction(redactor.patterns, redactor)
 
 
-def _sinks(store: StoreSpecs, redaction: Redaction | None) -> Sink:
-    if redaction:
-        return Redacted(_sinks(() if store is None else store, None), redaction)
-    if _is_several(store):
-        return Several([_sink(each) for each in store])
-    return _sink(cast("StoreSpec | None", store))
+def _sink(store: StoreSpecs, redaction: Redaction | None) -> Sink:
+    stores = [_absolute(each) for each in each_store(store)]
+    return Sink(stores[0] if len(stores) == 1 else stores or None, redaction=redaction, lazy=standing_down())
 
 
-def _sink(store: StoreSpec | None) -> Sink:
-    """A path is made absolute, so that it names one file even if it can only be opened later."""
-    if isinstance(store, str | os.PathLike):
-        name, colon, _ = os.fspath(store).partition(":")
-        if not (colon and name in registry().entries("recorder")):
-            store = Path(os.path.expanduser(store)).absolute()  # noqa: PTH111 - Path's raises on ~nobody
-    return Sink(store, lazy=standing_down())
+def _absolute(store: StoreSpec) -> StoreSpec:
+    """So that a path names one file even if it can only be opened later."""
+    if not isinstance(store, str | os.PathLike):
+        return store
+    name, colon, _ = os.fspath(store).partition(":")
+    if colon and name in registry().entries("recorder"):
+        return store
+    return Path(os.path.expanduser(store)).absolute()  # noqa: PTH111 - Path's raises on ~nobody

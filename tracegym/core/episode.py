@@ -1,20 +1,30 @@
-"""A trajectory while it is being written, and where it is written to."""
+"""A trajectory while it is being written, and the way that its events take to a store.
+
+An `Episode` makes an `Event` of each thing that happens and gives it to a `Sink`. The sink passes it to a
+`Recorder` for each store, and to one for the plugins that listen. Whatever else happens on the way, such as
+redaction, is a recorder around another.
+"""
 
 import os
 import threading
 import time
 import uuid
-from collections.abc import Hashable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, cast, runtime_checkable
 
 from tracegym.core.errors import describe, warn
 from tracegym.core.message import Message
 from tracegym.core.registry import registry
 from tracegym.core.trajectory import Origin, Score, Status, Step, Task, ToolResult, Trajectory, given_score
 
+T = TypeVar("T")
 
+
+@runtime_checkable
 class Recorder(Protocol):
     """Keeps an episode's events. Its plugin is a callable that takes a path.
 
@@ -33,6 +43,41 @@ class Recorder(Protocol):
 
 #: A path (`.jsonl` for JSON Lines, any other for SQLite), `recorder-name:path`, or a recorder.
 StoreSpec = str | os.PathLike[str] | Recorder
+#: One store, several, or none.
+StoreSpecs = StoreSpec | Sequence[StoreSpec] | None
+#: Makes a recorder redact. It is hashable, and equal to one that does the same.
+Redaction = Callable[[Recorder], Recorder]
+
+
+@runtime_checkable
+class Resumable(Protocol):
+    """A recorder in which a paused run can go on. Optional."""
+
+    def resume(self, key: str) -> Trajectory | None:
+        """Claim the run that paused last with this key."""
+
+
+@runtime_checkable
+class Located(Protocol):
+    """A recorder that says where it writes, so that two for one file do not both write a run. Optional."""
+
+    @property
+    def path(self) -> str | os.PathLike[str]: ...
+
+
+@runtime_checkable
+class Redacting(Protocol):
+    """A recorder that redacts, and can make another do the same. Optional."""
+
+    @property
+    def redaction(self) -> Redaction: ...
+
+
+@runtime_checkable
+class Closable(Protocol):
+    """A recorder that is to be closed by whoever opened it. Optional."""
+
+    def close(self) -> None: ...
 
 
 def open_recorder(store: StoreSpec) -> Recorder:
@@ -49,38 +94,265 @@ def open_recorder(store: StoreSpec) -> Recorder:
     return recorder
 
 
-class Sink:
-    """Delivers events to one store and to every listening plugin. It warns, and never raises."""
+def each_store(stores: StoreSpecs) -> list[StoreSpec]:
+    if isinstance(stores, list | tuple) and not isinstance(stores, Recorder):  # a recorder may be a list
+        return list(stores)
+    return [] if stores is None else [cast("StoreSpec", stores)]
 
-    def __init__(self, store: StoreSpec | None, *, lazy: bool = False) -> None:
+
+@dataclass(frozen=True)
+class EpisodeStarted:
+    trajectory: Trajectory
+
+    def send_to(self, recorder: Recorder) -> None:
+        recorder.episode_start(self.trajectory)
+
+
+@dataclass(frozen=True)
+class StepAdded:
+    trajectory_id: str
+    index: int
+    step: Step
+
+    def send_to(self, recorder: Recorder) -> None:
+        recorder.step(self.trajectory_id, self.index, self.step)
+
+
+@dataclass(frozen=True)
+class ToolResultAdded:
+    trajectory_id: str
+    index: int
+    result: ToolResult
+
+    def send_to(self, recorder: Recorder) -> None:
+        recorder.tool_result(self.trajectory_id, self.index, self.result)
+
+
+@dataclass(frozen=True)
+class EpisodeEnded:
+    trajectory: Trajectory
+
+    def send_to(self, recorder: Recorder) -> None:
+        recorder.episode_end(self.trajectory)
+
+
+#: One call of a recorder's method, as a value that can be kept, pickled and sent to any recorder.
+Event = EpisodeStarted | StepAdded | ToolResultAdded | EpisodeEnded
+
+
+class EventRecorder(ABC):
+    """A recorder that treats all events alike, and so needs one method instead of four."""
+
+    @abstractmethod
+    def receive(self, event: Event) -> None: ...
+
+    def episode_start(self, trajectory: Trajectory) -> None:
+        self.receive(EpisodeStarted(trajectory))
+
+    def step(self, trajectory_id: str, index: int, step: Step) -> None:
+        self.receive(StepAdded(trajectory_id, index, step))
+
+    def tool_result(self, trajectory_id: str, index: int, result: ToolResult) -> None:
+        self.receive(ToolResultAdded(trajectory_id, index, result))
+
+    def episode_end(self, trajectory: Trajectory) -> None:
+        self.receive(EpisodeEnded(trajectory))
+
+
+class Wrapper:
+    """A recorder that passes every run on to `recorder`, and so can do whatever that one can."""
+
+    #: None while its store is not open.
+    recorder: Recorder | None
+
+
+def layers(recorder: Recorder | None) -> Iterator[Recorder]:
+    """A recorder and each one that it wraps, down to the store's own."""
+    while recorder is not None:
+        yield recorder
+        recorder = recorder.recorder if isinstance(recorder, Wrapper) else None
+
+
+class SafeRecorder(EventRecorder, Wrapper):
+    """Opens a store and writes to it. It warns of a failure, and never raises."""
+
+    def __init__(self, store: StoreSpec, *, lazy: bool = False) -> None:
         """A `lazy` one makes no file before it has an event."""
         self.store = store
-        self.recorder: Recorder | None = None
+        self.recorder = None if isinstance(store, str | os.PathLike) else store
         self._lock = threading.Lock()
         self._last_failure: str | None = None
-        if store is not None and not lazy:
-            # Opened now, so that a relative path keeps its meaning if the program changes folder.
-            self.deliver(None, {})
+        if not lazy:  # opened now, so that a relative path keeps its meaning if the program changes folder
+            self._attempt(lambda _: None)
 
-    def send(self, event: str, **arguments: Any) -> None:
-        if self.store is not None:
-            self.deliver(event, arguments)
-        registry().emit(event, **arguments)
+    def receive(self, event: Event) -> None:
+        self._attempt(event.send_to)
 
-    def deliver(self, event: str | None, arguments: dict[str, Any]) -> Any:
-        """Give an event to the store alone, and return its reply. Without an event, only open the store."""
-        assert self.store is not None
+    def resume(self, key: str) -> Trajectory | None:
+        return self._attempt(lambda store: store.resume(key) if isinstance(store, Resumable) else None)
+
+    def __repr__(self) -> str:
+        return str(self.store)
+
+    def _attempt(self, action: Callable[[Recorder], T]) -> T | None:
         try:
             with self._lock:
                 if self.recorder is None:
                     self.recorder = open_recorder(self.store)
-            if event:
-                return getattr(self.recorder, event)(*arguments.values())
+            return action(self.recorder)
         except Exception as error:  # noqa: BLE001 - no fault of a recorder may reach the agent
             if describe(error) != self._last_failure:
                 self._last_failure = describe(error)
                 warn(f"tracegym cannot record to {self.store}: {describe(error)}")
-        return None
+            return None
+
+
+class Listeners:
+    """The plugins that listen to events, as a recorder."""
+
+    def episode_start(self, trajectory: Trajectory) -> None:
+        registry().emit("episode_start", trajectory=trajectory)
+
+    def step(self, trajectory_id: str, index: int, step: Step) -> None:
+        registry().emit("step", trajectory_id=trajectory_id, index=index, step=step)
+
+    def tool_result(self, trajectory_id: str, index: int, result: ToolResult) -> None:
+        registry().emit("tool_result", trajectory_id=trajectory_id, index=index, result=result)
+
+    def episode_end(self, trajectory: Trajectory) -> None:
+        registry().emit("episode_end", trajectory=trajectory)
+
+    def __repr__(self) -> str:
+        return "the plugins that listen"
+
+
+class EventBuffer(EventRecorder):
+    """Holds events, so that they can be sent on later or from another process."""
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+
+    def receive(self, event: Event) -> None:
+        self.events.append(event)
+
+
+class Sink(EventRecorder):
+    """Gives each event to some stores and then to the plugins that listen. It warns, and never raises."""
+
+    def __init__(
+        self,
+        store: StoreSpecs,
+        *,
+        redaction: Redaction | None = None,
+        listeners: bool = True,
+        lazy: bool = False,
+    ) -> None:
+        """`redaction` holds for every store and for the listeners. `lazy` is as for a `SafeRecorder`."""
+        self.store, self.redaction = store, redaction
+        #: Each store as it was given, without `redaction`.
+        self.stores = [SafeRecorder(each, lazy=lazy) for each in each_store(store)]
+        plain = [*self.stores, SafeRecorder(Listeners())] if listeners else self.stores
+        self._recorders = [SafeRecorder(redaction(each)) for each in plain] if redaction else plain
+
+    @property
+    def recorder(self) -> Recorder | None:
+        """That of its store, if it has just one and that is open."""
+        return self._recorders[0].recorder if len(self.stores) == 1 else None
+
+    def receive(self, event: Event) -> None:
+        if type(self).send is not Sink.send:
+            return self.send(_NAMES[type(event)], **vars(event))
+        for recorder in self._recorders:
+            recorder.receive(event)
+
+    def send(self, event: str, **arguments: Any) -> None:
+        getattr(self, event)(**arguments)
+
+
+_NAMES = {
+    EpisodeStarted: "episode_start",
+    StepAdded: "step",
+    ToolResultAdded: "tool_result",
+    EpisodeEnded: "episode_end",
+}
+
+
+class Episode:
+    """Collects one trajectory and tells `sink` of each part as it happens. Threads may share it."""
+
+    def __init__(
+        self,
+        sink: EventRecorder,
+        task: Task | str | None = None,
+        *,
+        origin: Origin = "recorded",
+        tags: Mapping[str, str] | None = None,
+    ) -> None:
+        self.sink = sink
+        self._lock = threading.RLock()
+        self._steps: list[Step] = []
+        self._results: list[ToolResult] = []
+        self._repeats = _Repeats()
+        self._head = Trajectory(
+            id=uuid.uuid4().hex,
+            task=task if task is None or isinstance(task, Task) else Task(id=str(task)),
+            origin=origin,
+            tags=dict(tags or {}),
+            started_at=time.time(),
+        )
+        sink.receive(EpisodeStarted(self._head))
+
+    @property
+    def id(self) -> str:
+        return self._head.id
+
+    @property
+    def trajectory(self) -> Trajectory:
+        """All that has happened so far."""
+        with self._lock:
+            return self._head.model_copy(update={"steps": [*self._steps], "tool_results": [*self._results]})
+
+    @property
+    def finished(self) -> bool:
+        return self._head.status != "running"
+
+    def add_step(self, step: Step) -> None:
+        with self._lock:
+            self._steps.append(step := self._repeats.shared(step))
+            self.sink.receive(StepAdded(self._head.id, len(self._steps) - 1, step))
+
+    def add_tool_result(self, result: ToolResult) -> None:
+        with self._lock:
+            self._results.append(result)
+            self.sink.receive(ToolResultAdded(self._head.id, len(self._results) - 1, result))
+
+    def score(self, outcome: float | Score, *, answer: str | None = None) -> None:
+        """Say how well the episode went: 1 is solved. Works after it has ended, too."""
+        score = outcome if isinstance(outcome, Score) else given_score(outcome, answer)
+        self._update(score=score)
+
+    def add_reward(self, reward: float) -> None:
+        """Credit the latest step with it."""
+        with self._lock:
+            paid = self._head.step_rewards
+            *earlier, latest = [*paid, *[0.0] * (max(len(self._steps), 1) - len(paid))]
+            self._update(step_rewards=[*earlier, latest + reward])
+
+    def set_answer(self, answer: str | None) -> None:
+        self._update(answer=answer)
+
+    def finish(self, status: Status = "done", *, error: str | None = None) -> Trajectory:
+        """End the episode. Only the first call counts."""
+        with self._lock:
+            if not self.finished:
+                self._update(status=status, error=error, ended_at=time.time())
+            return self.trajectory
+
+    def _update(self, **fields: Any) -> None:
+        with self._lock:
+            self._head = self._head.model_copy(update=fields)
+            if self.finished:
+                self.sink.receive(EpisodeEnded(self.trajectory))
 
 
 class _Repeats:
@@ -113,85 +385,6 @@ class _Repeats:
             *calls,
         )
         return self._first.setdefault(key, message)
-
-
-class Episode:
-    """Collects one trajectory and reports each part as it happens. Safe to share between threads."""
-
-    def __init__(
-        self,
-        sink: Sink,
-        task: Task | str | None = None,
-        *,
-        origin: Origin = "recorded",
-        tags: Mapping[str, str] | None = None,
-    ) -> None:
-        self.sink = sink
-        self._lock = threading.RLock()
-        self._steps: list[Step] = []
-        self._results: list[ToolResult] = []
-        self._repeats = _Repeats()
-        self._head = Trajectory(
-            id=uuid.uuid4().hex,
-            task=task if task is None or isinstance(task, Task) else Task(id=str(task)),
-            origin=origin,
-            tags=dict(tags or {}),
-            started_at=time.time(),
-        )
-        sink.send("episode_start", trajectory=self._head)
-
-    @property
-    def id(self) -> str:
-        return self._head.id
-
-    @property
-    def trajectory(self) -> Trajectory:
-        """All that has happened so far."""
-        with self._lock:
-            return self._head.model_copy(update={"steps": [*self._steps], "tool_results": [*self._results]})
-
-    @property
-    def finished(self) -> bool:
-        return self._head.status != "running"
-
-    def add_step(self, step: Step) -> None:
-        with self._lock:
-            self._steps.append(step := self._repeats.shared(step))
-            self.sink.send("step", trajectory_id=self._head.id, index=len(self._steps) - 1, step=step)
-
-    def add_tool_result(self, result: ToolResult) -> None:
-        with self._lock:
-            self._results.append(result)
-            index = len(self._results) - 1
-            self.sink.send("tool_result", trajectory_id=self._head.id, index=index, result=result)
-
-    def score(self, outcome: float | Score, *, answer: str | None = None) -> None:
-        """Say how well the episode went: 1 is solved. Works after it has ended, too."""
-        score = outcome if isinstance(outcome, Score) else given_score(outcome, answer)
-        self._update(score=score)
-
-    def add_reward(self, reward: float) -> None:
-        """Credit the latest step with it."""
-        with self._lock:
-            paid = self._head.step_rewards
-            *earlier, latest = [*paid, *[0.0] * (max(len(self._steps), 1) - len(paid))]
-            self._update(step_rewards=[*earlier, latest + reward])
-
-    def set_answer(self, answer: str | None) -> None:
-        self._update(answer=answer)
-
-    def finish(self, status: Status = "done", *, error: str | None = None) -> Trajectory:
-        """End the episode. Only the first call counts."""
-        with self._lock:
-            if not self.finished:
-                self._update(status=status, error=error, ended_at=time.time())
-            return self.trajectory
-
-    def _update(self, **fields: Any) -> None:
-        with self._lock:
-            self._head = self._head.model_copy(update=fields)
-            if self.finished:
-                self.sink.send("episode_end", trajectory=self.trajectory)
 
 
 #: The episode that recorded agents join, set by `tracegym.episode`.

@@ -17,13 +17,13 @@ from tracegym.recorders.redaction import Redactor, redacted, redactor
 RUN = """
     from tests.scripted import call
     from tracegym.adapters.recording.episodes import RecordedEpisode
-    from tracegym.app.record import _redaction, _sinks
+    from tracegym.app.record import _redaction, _sink
     secret, address, *stores = argv[1:]
     asked = user(f"I am {address}, badge B-1234 of ACME-7. Try {secret}.")
     episode = RecordedEpisode()
-    episode.also_write_to(_sinks(None, _redaction(["B-[0-9]+"])))
+    episode.also_write_to(_sink(None, _redaction(["B-[0-9]+"])))
     episode.begin_run(Task(id="ticket-42", prompt=asked.content))
-    episode.also_write_to(_sinks(stores, _redaction(["ACME-[0-9]"])))
+    episode.also_write_to(_sink(stores, _redaction(["ACME-[0-9]"])))
     episode.add_step(Step(messages=[asked], output=call("look")))
     episode.add_tool_result(ToolResult(name="look", content=f"found {secret}"))
     episode.add_step(Step(messages=[asked, call("look")], output=call("login", password=secret)))

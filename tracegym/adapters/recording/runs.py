@@ -77,7 +77,7 @@ class Run:
             ended = episode.take_up(keys, self._sinks)
             # A block that holds other runs is a trajectory already, and cannot become the paused one.
             if not ended and self.block and self.block.stores.started:
-                self._sinks += self.block.stores.sinks.values()
+                self._sinks += self.block.stores.sinks
                 episode = RecordedEpisode()
                 ended = episode.take_up(keys, self._sinks)
             if ended:

@@ -11,7 +11,7 @@ from typing import Any
 
 from tracegym.adapters.http.openai import Call
 from tracegym.adapters.recording.episodes import task_of
-from tracegym.core.episode import Recorder, Sink
+from tracegym.core.episode import Event, EventRecorder, Listeners, Recorder
 from tracegym.core.errors import InfraError, InputError, LimitError, TracegymError, describe, warn
 from tracegym.core.message import Message, parsed
 from tracegym.core.trajectory import Status, Step, Task, ToolResult, Trajectory, given_score
@@ -36,41 +36,45 @@ MOST_STEPS = 1000
 RECALLED = 256
 
 
-class StrictSink(Sink):
-    """Raises, where a Sink would warn: a call that is not in the store is not answered."""
+class _StrictRecorder(EventRecorder):
+    """Raises InfraError where a sink would warn: a call that is not in the store is not answered."""
 
-    def deliver(self, event: str | None, arguments: dict[str, Any]) -> Any:
+    def __init__(self, store: Recorder) -> None:
+        self._store = store
+
+    def receive(self, event: Event) -> None:
         try:
-            return event and getattr(self.store, event)(*arguments.values())
+            event.send_to(self._store)
         except Exception as error:  # the recorder's code
             raise InfraError(f"The gateway cannot write to its store: {describe(error)}") from error
+        event.send_to(Listeners())
 
 
 class Served:
-    def __init__(self, sink: Sink, run: Trajectory) -> None:
+    def __init__(self, recorder: Recorder, run: Trajectory) -> None:
         self.id, self.run, self.name = run.id, run, run.tags.get(_NAME)
         self.used = time.monotonic()
         #: Roughly the bytes of memory that its steps take.
         self.size = sum(
             _size(step, sum(len(each.content or "") for each in step.messages)) for step in run.steps
         )
-        self._sink, self._open, self._calls = sink, False, Unanswered()
+        self._recorder, self._open, self._calls = recorder, False, Unanswered()
         if run.steps:
             self._calls.add(run.steps[-1].output.tool_calls, run.steps[-1].agent)
 
     @classmethod
-    def new(cls, sink: Sink, name: str | None, first: Step) -> "Served":
+    def new(cls, recorder: Recorder, name: str | None, first: Step) -> "Served":
         """Its task is the first call's last user message, under the client's name if it gave one."""
         prompt = next((each.content or "" for each in reversed(first.messages) if each.role == "user"), "")
         task, tags = (Task(id=name, prompt=prompt), {_NAME: name}) if name else (task_of(prompt), {})
         started = first.started_at or time.time()
-        return cls(sink, Trajectory(id=uuid.uuid4().hex, task=task, tags=TAGS | tags, started_at=started))
+        return cls(recorder, Trajectory(id=uuid.uuid4().hex, task=task, tags=TAGS | tags, started_at=started))
 
     def add(self, step: Step, request_bytes: int) -> None:
         """Write the tool results that the step's request brought, the step, and the end if it is one."""
         if not self._open:
             self._set(status="running", answer=None, error=None, ended_at=None)
-            self._sink.send("episode_start", trajectory=self._with(steps=[], tool_results=[]))
+            self._recorder.episode_start(self._with(steps=[], tool_results=[]))
             self._open = True
         names = {call.name for message in step.messages for call in message.tool_calls}
         for asked, content in self._calls.answered_in(step.messages, names):
@@ -78,9 +82,9 @@ class Served:
             result = ToolResult(
                 call_id=call.id, name=call.name, arguments=call.arguments, content=content, agent=asked.role
             )
-            self._sink.send("tool_result", trajectory_id=self.id, index=len(results), result=result)
+            self._recorder.tool_result(self.id, len(results), result)
             self._set(tool_results=[*results, result])
-        self._sink.send("step", trajectory_id=self.id, index=len(self.run.steps), step=step)
+        self._recorder.step(self.id, len(self.run.steps), step)
         self._set(steps=[*self.run.steps, step])
         self._calls.add(step.output.tool_calls, step.agent)
         self.size, self.used = self.size + _size(step, request_bytes), time.monotonic()
@@ -96,7 +100,7 @@ class Served:
         if self._open:
             self._open = False
             self._set(status=status, error=error, ended_at=time.time())
-            self._sink.send("episode_end", trajectory=self.run)
+            self._recorder.episode_end(self.run)
 
     def score(self, outcome: float | None, answer: str | None) -> None:
         """A score says that the client has finished, so a last tool call was its answer."""
@@ -109,7 +113,7 @@ class Served:
             answer = run.score.answer
         self._set(score=given_score(outcome, answer or None))
         self._open = False
-        self._sink.send("episode_end", trajectory=self.run)
+        self._recorder.episode_end(self.run)
 
     def _with(self, **fields: Any) -> Trajectory:
         return self.run.model_copy(update=fields)
@@ -228,7 +232,7 @@ class Episodes:
     """For one thread. `earlier` is the same store, if it can be read, and `redactor` is the recorder's."""
 
     def __init__(self, recorder: Recorder, earlier: Store | None, redactor: Redactor | None) -> None:
-        self._sink, self._earlier, self._redactor = StrictSink(recorder), earlier, redactor
+        self._recorder, self._earlier, self._redactor = _StrictRecorder(recorder), earlier, redactor
         self._conversations = Conversations()
         #: By id, the one used longest ago first.
         self._held: dict[str, Served] = {}
@@ -237,7 +241,7 @@ class Episodes:
         if earlier is not None:
             for summary in reversed(earlier.summaries(scored=False, limit=RECALLED, newest_first=True)):
                 if _may_go_on(run := earlier.get(summary.id)):
-                    self._hold(Served(self._sink, run), ())
+                    self._hold(Served(self._recorder, run), ())
 
     def record(self, call: Call, step: Step) -> tuple[Step, str]:
         """The step as it was written, and the id of its episode. InfraError if it could not be written."""
@@ -250,7 +254,7 @@ class Episodes:
             name = episode.name
             self._forget(episode)
             episode = None
-        episode = episode or Served.new(self._sink, name, step)
+        episode = episode or Served.new(self._recorder, name, step)
         step = self._conversations.with_own_ids(step, named=call.episode is not None)
         with self._changing(episode):
             episode.add(step, call.size)
@@ -273,7 +277,7 @@ class Episodes:
                 return None
             if run.status == "running":
                 raise InputError(f"Another process is still recording {name!r}. Score it there, or later.")
-            episode = Served(self._sink, run)
+            episode = Served(self._recorder, run)
         with self._changing(episode):
             episode.score(outcome, answer)
         if self._earlier is None or not (run := self._stored(episode.id)) or run.score is None:
@@ -299,7 +303,7 @@ class Episodes:
         if episode := self._held.get(name) or self._named.get(name):
             return episode
         run = self._stored(name)
-        return Served(self._sink, run) if run and _may_go_on(run) and run.id not in self._held else None
+        return Served(self._recorder, run) if run and _may_go_on(run) and run.id not in self._held else None
 
     def _was_deleted(self, run: Trajectory) -> bool:
         if self._earlier is None or run.status == "running":

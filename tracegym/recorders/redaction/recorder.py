@@ -1,11 +1,12 @@
 """A recorder that lets no secret through to another."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
-from tracegym.core.episode import Recorder, StoreSpec, open_recorder
+from tracegym.core.episode import Closable, Recorder, Resumable, StoreSpec, Wrapper, layers, open_recorder
+from tracegym.core.errors import InputError
 from tracegym.core.trajectory import Step, ToolResult, Trajectory
 from tracegym.recorders.drafts import Draft, Part
 from tracegym.recorders.redaction.placeholders import Known
@@ -33,8 +34,26 @@ class Redaction:
         return RedactingRecorder(recorder, self.redactor)
 
 
-class RedactingRecorder:
-    """Has `resume`, `score`, `add`, `draft` and `path` if the store has them."""
+@runtime_checkable
+class Drafting(Protocol):
+    """A recorder with a place for what is held back of a run, which outlives a kill."""
+
+    def draft(self, id: str) -> Draft | None: ...
+
+
+@runtime_checkable
+class Labelling(Protocol):
+    """A recorder that takes whole runs and labels, as a `Store` does."""
+
+    def add(self, trajectory: Trajectory) -> None: ...
+
+    def score(self, task_or_trajectory_id: str, outcome: float | None, answer: str | None) -> int: ...
+
+
+class RedactingRecorder(Wrapper):
+    """Redacts all that goes to its store, by any method."""
+
+    recorder: Recorder
 
     def __init__(self, store: StoreSpec, redactor: Redactor, *, live: bool = False) -> None:
         self.recorder = open_recorder(store)
@@ -92,14 +111,34 @@ class RedactingRecorder:
                 self._write(id, index, part)
             if draft := self._drafts.pop(id, None):
                 draft.discard()
-        if self._owned and (close := getattr(self.recorder, "close", None)):
-            close()
+        if self._owned and isinstance(self.recorder, Closable):
+            self.recorder.close()
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("resume", "score", "add", "draft", "path"):
-            raise AttributeError(name)
-        theirs = getattr(self.recorder, name)
-        return theirs if name == "path" else getattr(self, f"_{name}")(theirs)
+    def resume(self, key: str) -> Trajectory | None:
+        if not isinstance(self.recorder, Resumable):
+            return None
+        found = self.recorder.resume(key) or self.recorder.resume(self.redactor.key.seal(key))
+        if found is None:
+            return None
+        if not self._live:
+            self._heads[found.id] = found.model_copy(update={"resume_keys": []})
+        keys = [self.redactor.key.unseal(each) for each in found.resume_keys]
+        return found.model_copy(update={"resume_keys": keys})
+
+    def draft(self, id: str) -> Draft | None:
+        """The nearest layer makes it, so that the draft passes every other redaction on its way too."""
+        maker = next((layer for layer in layers(self.recorder) if isinstance(layer, Drafting)), None)
+        draft = None if maker is None else maker.draft(id)
+        return None if draft is None else _RedactedDraft(draft, self.redactor)
+
+    def add(self, trajectory: Trajectory) -> None:
+        self._labelling().add(self.redactor.trajectory(trajectory))
+
+    def score(
+        self, task_or_trajectory_id: str, outcome: float | None = None, answer: str | None = None
+    ) -> int:
+        name, answer = self.redactor.value((str(task_or_trajectory_id), answer))
+        return self._labelling().score(name, outcome, answer)
 
     def __repr__(self) -> str:
         return f"redacted({self.recorder!r})"
@@ -113,7 +152,7 @@ class RedactingRecorder:
 
     def _add_to_draft(self, id: str, index: int, part: Part) -> None:
         if id not in self._drafts:
-            self._drafts[id] = self.draft(id) if hasattr(self.recorder, "draft") else None
+            self._drafts[id] = self.draft(id)
         if draft := self._drafts[id]:
             draft.add(index, part)
 
@@ -123,30 +162,10 @@ class RedactingRecorder:
         else:
             self.recorder.tool_result(id, index, part)
 
-    def _resume(self, theirs: Callable[[str], Trajectory | None]) -> Callable[[str], Trajectory | None]:
-        def resume(key: str) -> Trajectory | None:
-            found = theirs(key) or theirs(self.redactor.key.seal(key))
-            if found is None:
-                return None
-            if not self._live:
-                self._heads[found.id] = found.model_copy(update={"resume_keys": []})
-            keys = [self.redactor.key.unseal(each) for each in found.resume_keys]
-            return found.model_copy(update={"resume_keys": keys})
-
-        return resume
-
-    def _score(self, theirs: Callable[..., int]) -> Callable[..., int]:
-        def score(task_or_trajectory_id: str, outcome: float | None = None, answer: str | None = None) -> int:
-            name, answer = self.redactor.value((str(task_or_trajectory_id), answer))
-            return theirs(name, outcome, answer)
-
-        return score
-
-    def _add(self, theirs: Callable[[Trajectory], None]) -> Callable[[Trajectory], None]:
-        return lambda trajectory: theirs(self.redactor.trajectory(trajectory))
-
-    def _draft(self, theirs: Callable[[str], Draft | None]) -> Callable[[str], Draft | None]:
-        return lambda id: (draft := theirs(id)) and _RedactedDraft(draft, self.redactor)
+    def _labelling(self) -> Labelling:
+        if not isinstance(self.recorder, Labelling):
+            raise InputError(f"{self.recorder!r} takes no labels or whole runs. Use a SQLite store.")
+        return self.recorder
 
 
 class _RedactedDraft:

@@ -7,7 +7,9 @@ import pytest
 import tracegym
 from tests.scripted import ScriptedModel, call, in_turn, openai_server, say
 from tracegym import Benchmark, Environment, InputError, Task, TracegymWarning
+from tracegym.core.episode import Sink
 from tracegym.core.specs import open_adapter
+from tracegym.core.trajectory import Trajectory
 from tracegym.rollouts.runner import Runner
 from tracegym.rollouts.session import Limits
 
@@ -173,3 +175,17 @@ def test_state_that_is_bound_to_its_thread_works_through_an_episode(agent):
             return environment.state.execute("SELECT * FROM seen").fetchall() == [(7,)]
 
     assert [each.solved for each in run(LOOK_THEN_ANSWER, agent, Database())] == [True] * 3
+
+
+def test_a_caller_may_skip_episodes_and_change_what_the_store_gets(tmp_path):
+    orders, store = Orders(), tmp_path / "runs.jsonl"
+    runner = Runner(orders, ScriptedModel(LOOK_THEN_ANSWER), open_adapter("plain"), Sink(store))
+
+    async def some(task, seed):
+        if task.id == "second":
+            return Trajectory(id="skipped", task=task)
+        return await runner.run(task, seed, on_end=lambda run: run.model_copy(update={"answer": "changed"}))
+
+    runs = runner.run_all(((task, 0) for task in orders.tasks("test", 0)), run=some)
+    assert [each.answer for each in runs] == ["shipped", None, "shipped"]
+    assert [each.answer for each in tracegym.open_traces(store).trajectories()] == ["changed", "changed"]

@@ -3,9 +3,9 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from tracegym.core.benchmark import Benchmark, Environment
@@ -59,16 +59,23 @@ class Runner:
         object.__setattr__(self, "model", as_model(self.model))
 
     def run_all(
-        self, jobs: Iterable[tuple[Task, int]], on_done: Callable[[Trajectory], None] = lambda _: None
+        self,
+        jobs: Iterable[tuple[Task, int]],
+        on_done: Callable[[Trajectory], None] = lambda _: None,
+        *,
+        run: Callable[[Task, int], Awaitable[Trajectory]] | None = None,
     ) -> list[Trajectory]:
-        """One trajectory for each (task, seed), in the same order."""
+        """One trajectory for each (task, seed), in the same order.
+
+        `run` takes the place of `self.run`, for a caller that delays or skips some of the episodes.
+        """
         if self.elsewhere is not None and (jobs := list(jobs)):
             self.elsewhere.prepare(self, len(jobs))
         queue, finished = enumerate(jobs), dict[int, Trajectory]()
 
         async def work() -> None:
             for index, (task, seed) in queue:
-                finished[index] = await self.run(task, seed)
+                finished[index] = await (run or self.run)(task, seed)
                 on_done(finished[index])
 
         async def work_together() -> None:
@@ -83,7 +90,12 @@ class Runner:
             self.adapter.review(trajectories)
         return trajectories
 
-    async def run(self, task: Task, seed: int = 0) -> Trajectory:
+    async def run(
+        self, task: Task, seed: int = 0, *, on_end: Callable[[Trajectory], Trajectory] | None = None
+    ) -> Trajectory:
+        """One episode. `on_end` sees it before the sink does, and returns what the sink is to have."""
+        if on_end is not None:
+            return await replace(self, sink=_OnEnd(self.sink, on_end)).run(task, seed)
         if self.elsewhere is not None:
             return await self.elsewhere.run(self, task, seed)
         standing.set(None)  # only the agent is fenced, not the benchmark or the verifier
@@ -177,6 +189,17 @@ class Runner:
             fence.live, fence.tools = function.live_tools, function.usage.tools
             fence.entry = getattr(function.function, "__code__", None)
         return fence
+
+
+class _OnEnd(Sink):
+    def __init__(self, sink: Sink, on_end: Callable[[Trajectory], Trajectory]) -> None:
+        super().__init__(None)
+        self.store, self.recorder, self._sink, self._on_end = sink.store, sink.recorder, sink, on_end
+
+    def send(self, event: str, **arguments: Any) -> None:
+        if event == "episode_end":
+            arguments["trajectory"] = self._on_end(arguments["trajectory"])
+        self._sink.send(event, **arguments)
 
 
 async def _close(environment: Environment, worker: threads.Worker) -> None:

@@ -25,7 +25,7 @@ SHELL = ("bash", "sh")
 ELSEWHERE = {
     ("docs/recording.md", "python"): "tests/adapters/recording/test_otel.py",
     ("docs/plugins.md", "bash"): "tests/testing/test_scaffolding.py",
-    ("docs/ray.md", "bash"): "tests/pipeline/ray/test_episodes.py",
+    ("docs/gpus.md", "bash"): "tests/pipeline/ray/test_episodes.py",
 }
 #: How a command of the opt-in suite begins, and what is added to it there.
 LONG = {
@@ -38,7 +38,7 @@ LONG = {
     "python -m perf.gguf_parity": "--tasks 1",
 }
 RUNTIMES = ("llama-server ", "ollama ")
-ON_YOUR_TRACES = ("own-agent", "recorded-tasks", "data", "formats", "viewer")
+ON_YOUR_TRACES = ("own-agent", "training", "formats", "viewer")
 
 
 def lines_that_begin(*beginnings):
@@ -56,7 +56,7 @@ def test_a_reader_can_follow(page, reader, request):
     if "BubblewrapSandbox" in text:
         need_bubblewrap()
     for block in blocks_of(page):
-        if test := ELSEWHERE.get((page, block.language)):
+        if not block.marked and (test := ELSEWHERE.get((page, block.language))):
             assert page in text_of(test)
         elif block.language == "python":
             compile(block.code, page, "exec") if block.marked else reader.python(block)

@@ -40,7 +40,7 @@ def test_the_official_node_client_works(start, node_folder):
 def test_the_examples_command_solves_its_tasks(node_folder, monkeypatch):
     monkeypatch.chdir(node_folder)
     [line] = blocks("examples/node_agent/README.md", "bash")
-    assert line in blocks("docs/any-program.md", "bash")[0]
+    assert line in blocks("docs/agent-function.md", "bash")[0]
     done = CliRunner().invoke(main, [*shlex.split(line)[1:], "--json"], catch_exceptions=False)
     assert json.loads(done.stdout)["solved"] == 2
 

@@ -146,8 +146,8 @@ def test_the_real_smollm2_tokenizer_survives_a_checkpoint(tmp_path):
 
 
 def test_the_example_in_the_manual_runs():
-    page = (Path(__file__).parents[3] / "docs/chat-templates.md").read_text()
-    [block] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    page = (Path(__file__).parents[3] / "docs/training.md").read_text()
+    [block] = [each for each in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "ChatFormat" in each]
     names = {}
     exec(block, names)
     assert names["tokenizer"].decode(names["prompt"] + names["completion"]) in page

@@ -65,7 +65,7 @@ def test_128k_needs_a_large_card_and_the_others_are_told_their_context(tmp_path)
 
 
 def test_the_manual_shows_what_plan_prints(tmp_path, monkeypatch):
-    page = (ROOT / "docs/planning.md").read_text()
+    page = (ROOT / "docs/gpus.md").read_text()
     [(line, shown)] = re.findall(r"`tracegym (plan [^`]*)` prints:\n\n```text\n(.*?)```", page, re.DOTALL)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "Qwen").mkdir()

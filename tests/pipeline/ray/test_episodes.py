@@ -320,7 +320,8 @@ def test_a_second_cluster_is_refused():
 
 
 def test_the_manuals_command_joins_a_cluster_by_its_address(cluster, tmp_path):
-    words = shlex.split(blocks("docs/ray.md", "bash")[0].replace("--ray local", f"--ray {cluster}"))
+    [line] = [each for each in blocks("docs/gpus.md", "bash") if "--ray local" in each]
+    words = shlex.split(line.replace("--ray local", f"--ray {cluster}"))
     done = subprocess.run(
         [sys.executable, "-m", *words, "--json"], cwd=tmp_path, capture_output=True, text=True
     )

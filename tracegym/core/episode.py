@@ -259,6 +259,10 @@ class Sink(EventRecorder):
         """That of its store, if it has just one and that is open."""
         return self._recorders[0].recorder if len(self.stores) == 1 else None
 
+    @recorder.setter
+    def recorder(self, _: Recorder | None) -> None:
+        pass
+
     def receive(self, event: Event) -> None:
         if type(self).send is not Sink.send:
             return self.send(_NAMES[type(event)], **vars(event))

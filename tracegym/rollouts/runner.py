@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from tracegym.core.benchmark import Benchmark, Environment
-from tracegym.core.episode import Episode, Sink
+from tracegym.core.episode import Episode, EpisodeEnded, Event, EventRecorder, Sink
 from tracegym.core.errors import InfraError, InputError, LimitError, TracegymError, describe, warn
 from tracegym.core.protocols import Adapter, Model, Paused, Reward, Tool, as_model
 from tracegym.core.system import threads
@@ -43,7 +43,7 @@ class Runner:
     model: Model
     #: Its stock agent is run, unless it is the user's own function.
     adapter: Adapter | AgentFunction
-    sink: Sink = field(default_factory=lambda: Sink(None))
+    sink: EventRecorder = field(default_factory=lambda: Sink(None))
     limits: Limits = field(default_factory=Limits)
     #: Replaces all of the agent's own sampling settings. None leaves them to the model.
     temperature: float | None = 0.0
@@ -191,15 +191,15 @@ class Runner:
         return fence
 
 
-class _OnEnd(Sink):
-    def __init__(self, sink: Sink, on_end: Callable[[Trajectory], Trajectory]) -> None:
-        super().__init__(None)
-        self.store, self.recorder, self._sink, self._on_end = sink.store, sink.recorder, sink, on_end
+@dataclass
+class _OnEnd(EventRecorder):
+    sink: EventRecorder
+    on_end: Callable[[Trajectory], Trajectory]
 
-    def send(self, event: str, **arguments: Any) -> None:
-        if event == "episode_end":
-            arguments["trajectory"] = self._on_end(arguments["trajectory"])
-        self._sink.send(event, **arguments)
+    def receive(self, event: Event) -> None:
+        if isinstance(event, EpisodeEnded):
+            event = EpisodeEnded(self.on_end(event.trajectory))
+        self.sink.receive(event)
 
 
 async def _close(environment: Environment, worker: threads.Worker) -> None:

@@ -23,7 +23,7 @@ from tests.pipeline.ray.runs import collected, doubler, essence, stored
 from tests.sandboxes import eventually, need_bubblewrap, processes_with, stand_in_docker
 from tests.scripted import ScriptedModel, call, in_turn, say
 from tracegym import InfraError, InputError, LimitError, TracegymWarning
-from tracegym.core.episode import Sink
+from tracegym.core.episode import EpisodeEnded, EpisodeStarted, EventBuffer, Sink, StepAdded, ToolResultAdded
 from tracegym.core.rewards import open_rewards
 from tracegym.pipeline.agents import AgentSettings, Setup
 from tracegym.pipeline.ray import joining
@@ -257,13 +257,8 @@ def test_a_recipe_trains_and_evolves_as_it_does_in_process(tmp_path, monkeypatch
 
 
 def test_only_the_driver_records_and_an_interrupted_episode_keeps_its_steps(tmp_path):
-    events = []
-
-    class Listening(Sink):
-        def send(self, event, **arguments):
-            events.append((event, arguments))
-
-    runner, jobs = runner_of(apps.Stalling(tmp_path / "pid"), ScriptedModel(doubler), sink=Listening(None))
+    held = EventBuffer()
+    runner, jobs = runner_of(apps.Stalling(tmp_path / "pid"), ScriptedModel(doubler), sink=Sink(held))
     runner.run_all(jobs[:1])
 
     async def interrupted():
@@ -274,9 +269,9 @@ def test_only_the_driver_records_and_an_interrupted_episode_keeps_its_steps(tmp_
 
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(interrupted())
-    whole = ["episode_start", "step", "tool_result", "step", "episode_end"]
-    assert [event for event, _ in events] == [*whole, "episode_start", "step", "episode_end"]
-    assert events[-1][1]["trajectory"].status == "interrupted"
+    whole = [EpisodeStarted, StepAdded, ToolResultAdded, StepAdded, EpisodeEnded]
+    assert list(map(type, held.events)) == [*whole, EpisodeStarted, StepAdded, EpisodeEnded]
+    assert held.events[-1].trajectory.status == "interrupted"
 
 
 def test_what_cannot_be_sent_is_named():
@@ -375,7 +370,7 @@ def test_a_driver_that_is_killed_leaves_no_container(cluster, tmp_path, monkeypa
     calls, report = stand_in_docker(tmp_path, monkeypatch), tmp_path / "pid"
     program = f"""
 import tracegym
-from tests.ray_cluster import apps, runs
+from tests.pipeline.ray import apps, runs
 benchmark = apps.Contained({str(report)!r}, {os.environ["PATH"]!r})
 tracegym.evaluate(benchmark, runs.ScriptedModel(runs.doubler), ray={cluster!r}, concurrency=1)
 """

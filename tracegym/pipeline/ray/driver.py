@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 
-from tracegym.core.episode import Episode
+from tracegym.core.episode import Episode, EpisodeEnded
 from tracegym.core.errors import warn
 from tracegym.core.protocols import Model
 from tracegym.core.trajectory import Step, Task, Trajectory
@@ -133,9 +133,9 @@ class RayEpisodes:
             if attempt.ended is not None:
                 if attempt.ended.fault is not None:
                     raise attempt.ended.fault.error()
-                ends = (given for event, given in attempt.ended.events[::-1] if event == "episode_end")
-                trajectory: Trajectory = next(ends)["trajectory"]
-                return trajectory
+                return [each for each in attempt.ended.events if isinstance(each, EpisodeEnded)][
+                    -1
+                ].trajectory
         episode = Episode(
             runner.sink, task, origin=getattr(runner.model, "origin", "recorded"), tags=runner.tags
         )
@@ -150,8 +150,8 @@ class RayEpisodes:
 
 
 def _record(runner: Runner, ended: Ended) -> None:
-    for event, arguments in ended.events:
-        runner.sink.send(event, **arguments)
+    for event in ended.events:
+        runner.sink.receive(event)
     for message in ended.warnings:
         warn(message)
     if isinstance(agent := runner.adapter, AgentFunction):

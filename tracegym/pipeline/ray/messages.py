@@ -7,8 +7,8 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
 
+from tracegym.core.episode import Event
 from tracegym.core.errors import InfraError, InputError, LimitError, TracegymError
 from tracegym.core.trajectory import Origin, Request, Step, Task
 from tracegym.rollouts.fence import Allowed
@@ -66,7 +66,7 @@ class Withdrawn:
 class Ended:
     """Events wait for the end, so that a lost worker leaves no part of an episode in the store."""
 
-    events: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
     #: What stops the whole run.
     fault: Fault | None = None
     warnings: list[str] = field(default_factory=list)

@@ -10,7 +10,7 @@ from typing import Any
 
 import tracegym
 from tracegym.adapters.command.process import Command
-from tracegym.core.episode import Sink
+from tracegym.core.episode import EventBuffer, Sink
 from tracegym.core.errors import InputError, TracegymError, TracegymWarning, describe
 from tracegym.core.specs import missing_sandbox
 from tracegym.core.system import threads
@@ -70,7 +70,7 @@ class EpisodeWorker:
 
     async def _episode(self, line: Line, digest: str, parcel: Any, packed: bytes) -> None:
         current_line.set(line)
-        ended, usage = Ended(), _Noted()
+        ended, held, usage = Ended(), EventBuffer(), _Noted()
         try:
             benchmark, model, agent, rewards = await self._open(digest, parcel)
             order: Order = loads(packed)
@@ -84,8 +84,9 @@ class EpisodeWorker:
                 agent = replace(
                     agent, kept={role: replace(kept[role], line=line) for role in kept}, usage=usage
                 )
+            sink = Sink(held, listeners=False)  # the driver tells the store and the plugins
             runner = Runner(
-                benchmark, replace(model, line=line), agent, _Held(ended), order.limits, order.temperature
+                benchmark, replace(model, line=line), agent, sink, order.limits, order.temperature
             )
             runner = replace(runner, rewards=rewards, tags=order.tags, allowed=order.allowed)
             await runner.run(order.task, order.seed)
@@ -97,7 +98,7 @@ class EpisodeWorker:
         said, self._warnings = self._warnings, []
         seen = {"roles": set(usage.roles), "tools": set(usage.tools)}
         line.send(
-            Ended([*ended.events], ended.fault, said, blocked=[*usage.calls], stops=[*usage.stops], **seen)
+            Ended([*held.events], ended.fault, said, blocked=[*usage.calls], stops=[*usage.stops], **seen)
         )
 
     async def _open(self, digest: str, reference: Any) -> Any:
@@ -130,17 +131,6 @@ def _checked(parcel: Parcel) -> Any:
     except InputError as error:
         raise InputError(f"On the Ray worker on {socket.gethostname()}: {error}") from error
     return parts
-
-
-class _Held(Sink):
-    """Tells no store and no plugin: the driver does that."""
-
-    def __init__(self, ended: Ended) -> None:
-        super().__init__(None)
-        self._events = ended.events
-
-    def send(self, event: str, **arguments: Any) -> None:
-        self._events.append((event, arguments))
 
 
 class _Noted(Usage):

@@ -13,6 +13,7 @@ from pydantic import NonNegativeInt
 
 from tracegym.core.errors import InputError, warn
 from tracegym.core.noun import Noun
+from tracegym.core.readers.text import UNDECODED, decode_json, is_undecoded
 from tracegym.core.trajectory import Step, ToolResult, Trajectory
 from tracegym.recorders import exact
 from tracegym.recorders.packing import MALFORMED, Packed, fault, sources, unpack_step
@@ -56,10 +57,7 @@ def append_lines(file: io.FileIO, lines: bytes) -> None:
 
 def encoding_of(start: bytes) -> str:
     """The encoding of a trace that begins with these four bytes."""
-    for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
-        if any(start.startswith(first.encode(name)) for first in "\ufeff{\r\n \t"):
-            return name
-    return "utf-8"
+    return json.detect_encoding(start).removesuffix("-sig")
 
 
 def read_events(path: Path, *, quiet: bool = False, holding: str = "") -> Iterator[tuple[int, Event]]:
@@ -68,18 +66,14 @@ def read_events(path: Path, *, quiet: bool = False, holding: str = "") -> Iterat
     Lines without the text `holding` are not parsed.
     """
     try:
-        with path.open("rb") as raw:
-            encoding = encoding_of(raw.peek(4)[:4])
-            # Bad bytes must spoil their own line only: a cut can fall inside a character.
-            errors = "surrogateescape" if encoding == "utf-8" else "replace"
-            with io.TextIOWrapper(raw, encoding, errors) as lines:
-                for number, line in enumerate(lines, 1):
-                    if holding not in line or not (text := line.strip(_BLANK)):
-                        continue
-                    if event := _parse(text, f"Line {number} of {path}"):
-                        yield number, event
-                    elif not quiet:
-                        warn(f"Line {number} of {path} is cut off, and was skipped.")
+        with path.open("rb") as raw, decode_json(raw) as lines:
+            for number, line in enumerate(lines, 1):
+                if holding not in line or not (text := line.strip(_BLANK)):
+                    continue
+                if event := _parse(text, f"Line {number} of {path}"):
+                    yield number, event
+                elif not quiet:
+                    warn(f"Line {number} of {path} is cut off, and was skipped.")
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
 
@@ -91,6 +85,8 @@ def _parse(text: str, where: str) -> Event | None:
         if text.startswith(_OPENING) or _OPENING.startswith(text):
             if _ends_early(error):
                 return None
+            if is_undecoded(error):
+                raise InputError(f"{where} {UNDECODED}. Save the file as UTF-8.") from error
             raise malformed(where, error) from error
         value = None
     if not isinstance(value, dict) or "tracegym" not in value:
@@ -104,14 +100,15 @@ def _parse(text: str, where: str) -> Event | None:
             "Upgrade tracegym."
         )
     try:
-        text.encode()
-        event = Event.model_validate(value)
-        if event.index is None and event.event in ("step", "tool_result"):
-            raise KeyError("index")
-    except UnicodeEncodeError as error:
-        raise InputError(f"{where} is not UTF-8 or UTF-16. Save the file as UTF-8.") from error
+        return event_of(value)
     except MALFORMED as error:
         raise malformed(where, error) from error
+
+
+def event_of(value: dict[str, Any]) -> Event:
+    event = Event.model_validate(value)
+    if event.index is None and event.event in ("step", "tool_result"):
+        raise KeyError("index")
     return event
 
 
@@ -127,7 +124,9 @@ def malformed(where: str, error: Exception) -> InputError:
 
 
 @dataclass
-class Run:
+class TrajectoryBuilder:
+    """A trajectory as its events so far describe it."""
+
     head: Trajectory
     #: Still packed, each with its line number, so that memory is in proportion to the file.
     steps: dict[int, tuple[int, Packed]] = field(default_factory=dict)
@@ -199,11 +198,11 @@ class Run:
         )
 
 
-def gather(path: Path, events: Iterable[tuple[int, Event]]) -> dict[str, Run]:
-    runs: dict[str, Run] = {}
+def gather(path: Path, events: Iterable[tuple[int, Event]]) -> dict[str, TrajectoryBuilder]:
+    runs: dict[str, TrajectoryBuilder] = {}
     for number, event in events:
         if event.id not in runs:
-            runs[event.id] = Run(Trajectory(id=event.id, status="interrupted"))
+            runs[event.id] = TrajectoryBuilder(Trajectory(id=event.id, status="interrupted"))
         try:
             runs[event.id].take(number, event)
         except MALFORMED as error:

@@ -41,9 +41,7 @@ def plan(text):
     [
         *(CLEAN.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be")),
         *(CLEAN.replace("\n", end).encode() for end in ("\r\n", "\r", "\n\n", "  # why\n")),
-        f"```yaml\n{CLEAN}```\n".encode(),
         f"---\n{CLEAN}---\n".encode(),
-        CLEAN.replace(" ", "\xa0").encode(),
         CLEAN.replace("max_turns", "Max-Turns").replace("user_name", "User name").encode(),
         (CLEAN + "stages:\n").encode(),
         json.dumps(PLAN.model_dump(), indent="\t").encode(),
@@ -60,7 +58,9 @@ def test_a_guessed_encoding_is_said(tmp_path):
         assert read_yaml(tmp_path / "p.yaml").parse(Plan) == PLAN
 
 
-@pytest.mark.parametrize("text", ["007", "no", "1.10", "12:30", "2024-01-02", "0x1f", "flag{a#1}", "="])
+@pytest.mark.parametrize(
+    "text", ["007", "no", "1.10", "12:30", "2024-01-02", "0x1f", "flag{a#1}", "=", "a\xa0b"]
+)
 def test_text_stays_as_it_was_typed(text):
     assert plan(f"name: {text}").name == text
 
@@ -104,6 +104,12 @@ def test_a_part_is_parsed_by_its_place():
         ("name: x\nname: y", ", line 2, name: it is also given on line 1."),
         ("Name: x\nNAME: y", ", line 2, NAME: it is also given on line 1."),
         ("name: x\ntrain:\n\trate: 1", "Indent with spaces, not tabs."),
+        (f"```yaml\n{CLEAN}```\n", "Remove the code fence."),
+        (CLEAN.replace(" ", "\xa0"), "no-break space"),
+        ("name:\xa0x\ntrain:\n  rate: 1", "no-break space"),
+        ("name: x\ntrain:\xa0{}\npeople: []", "no-break space"),
+        ("name: x\ntrain:\n\xa0\xa0rate: 1", ", line 3: '\\xa0\\xa0rate' has a no-break space"),
+        ("name: x\npeople:\n  -\xa0user_name: a", ", line 3: '-\\xa0user_name' has a no-break space"),
         ('name: "C:\\Users"', "Put single quotes"),
         ("name: a: b", ", line 1: mapping values are not allowed"),
         ("name: *.log", "begins with one of"),

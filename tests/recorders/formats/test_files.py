@@ -28,7 +28,7 @@ from tests.recorders.formats.records import (
     user,
 )
 from tracegym import InputError
-from tracegym.recorders.formats.files import documents, window
+from tracegym.recorders.formats.files import json_text
 
 RECORDS = [chat("one é"), chat("two 🔍\u2028"), chat("three", reward=1)]
 TEXT = lines(*RECORDS)
@@ -78,9 +78,9 @@ def test_every_form_of_a_file_gives_the_same_runs_and_ids(form):
 def test_the_windows_edge_may_fall_anywhere(monkeypatch):
     records = [chat('é🔍\\"' * 9, reward=0.125e-1, n=-12345678, ok=True, nan=float("nan")) for _ in range(3)]
     expected = imported(*records)
-    monkeypatch.setattr(documents, "_AT_ONCE", 20)
+    monkeypatch.setattr(json_text, "_AT_ONCE", 20)
     for size in (1, 2, 3, 7, 50):
-        monkeypatch.setattr(window, "_PIECE", size)
+        monkeypatch.setattr(json_text, "_PIECE", size)
         for text in (lines(*records), json.dumps({"rows": records}, indent=1).replace("\n", "\r\n")):
             assert imported_text(text.encode("utf-16"))[1] == expected
 

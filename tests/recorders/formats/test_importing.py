@@ -68,15 +68,15 @@ def test_a_conflict_that_is_found_while_writing_undoes_the_writing():
 
 KILLED_WHILE_WRITING = """
 import os, signal, tracegym
-from tracegym.recorders.formats import settling
+from tracegym.recorders.formats import importing
 
-transfer, done = settling.transfer, []
+transfer, done = importing.transfer, []
 def dying(*arguments):
     done.append(transfer(*arguments))
     if len(done) == 150:
         os.kill(os.getpid(), signal.SIGKILL)
     return done[-1]
-settling.transfer = dying
+importing.transfer = dying
 tracegym.import_traces("in.jsonl", format="pairs.py:Pairs")
 """
 

@@ -11,124 +11,34 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
 from tracegym.core.errors import InputError, warn
-from tracegym.core.readers.tables import decode
+from tracegym.core.readers.text import decode, read_bytes
 
-#: The keys and positions that lead to a value.
-Place = tuple[str | int, ...]
-M = TypeVar("M", bound=BaseModel)
-_SIGNED_ZERO_FREE = r"[-+]?(0|[1-9][0-9]*)"
-_MOST_FAULTS = 10
 MAX_BYTES = 8 << 20
 MAX_DEPTH = 50
 #: Counted with aliases written out, since a few lines of them can stand for billions.
 MAX_VALUES = 500_000
+_MOST_FAULTS = 10
+#: The keys and positions that lead to a value.
+Place = tuple[str | int, ...]
+M = TypeVar("M", bound=BaseModel)
+#: Without leading zeros, which a number would lose.
+_NUMBER = r"[-+]?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?"
 _TAG = "tag:yaml.org,2002:"
 _NULL, _MERGE = _TAG + "null", _TAG + "merge"
+#: Text from a web page has these for spaces, and YAML takes them for letters.
+_NO_BREAK_SPACE = re.compile(r"(-|[\w -]+:)?\xa0")
+_RESPACE = "Type an ordinary space instead, or put quotes around the value."
 _QUOTE = "Put quotes around a value that has `: ` or ` #` in it, or begins with one of {[*&!@%`."
-__all__ = [
-    "MAX_BYTES",
-    "MAX_DEPTH",
-    "MAX_VALUES",
-    "Document",
-    "Place",
-    "Plain",
-    "parse_yaml",
-    "read_yaml",
-    "typed",
-]
-
-
-class RepeatedKey(Exception):
-    """Holds the places of two spellings of one field."""
-
-
-def plain_key(key: str | int) -> str | int:
-    """`Max-Turns` and `max turns` mean `max_turns`."""
-    return re.sub(r"[-\s]+", "_", key.strip().lower()) if isinstance(key, str) else key
-
-
-def _models(annotation: Any) -> list[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return [annotation]
-    return [model for each in get_args(annotation) for model in _models(each)]
-
-
-def tidied(value: Any, annotation: Any, place: Place) -> Any:
-    """The value with its models' keys in one spelling, and without those that have nothing after them."""
-    if isinstance(value, list):
-        return [tidied(each, annotation, (*place, at)) for at, each in enumerate(value)]
-    if not isinstance(value, dict) or len(models := _models(annotation)) != 1:
-        return value
-    fields = models[0].model_fields
-    is_the_model = models[0] in get_args(annotation) and _is_union(annotation)
-    if _is_mapping(annotation) and not (is_the_model and fields.keys() & map(plain_key, value)):
-        return {key: tidied(each, models[0], (*place, key)) for key, each in value.items()}
-    found, spelt = {}, dict[str, str]()
-    for key, each in value.items():
-        if (name := str(plain_key(key))) not in fields:
-            found[key] = each
-        elif spelt.setdefault(name, key) != key:
-            raise RepeatedKey((*place, spelt[name]), (*place, key))
-        elif each is not None:
-            found[name] = tidied(each, fields[name].annotation, (*place, key))
-    return found
-
-
-def _is_mapping(annotation: Any) -> bool:
-    return any(getattr(each, "__origin__", None) is dict for each in (annotation, *get_args(annotation)))
-
-
-def _is_union(annotation: Any) -> bool:
-    return getattr(annotation, "__origin__", None) is not dict
-
-
-def unknown(key: str, model: type[BaseModel], loc: Place) -> str:
-    """Suggests the key that this word describes, a like key of the section, or a section that has it."""
-    section = model
-    for each in loc:
-        if each in section.model_fields:
-            section = next(iter(_models(section.model_fields[str(each)].annotation)), section)
-    for name, outer in model.model_fields.items():
-        for kind in _models(outer.annotation):
-            for meant, each_field in kind.model_fields.items():
-                if (each_field.description or "").startswith(f"The {plain_key(key)}:"):
-                    return f"there is no such key. Write it as {meant}, under {name}."
-    if close := difflib.get_close_matches(str(plain_key(key)), section.model_fields, n=1):
-        return f"there is no such key. Did you mean {close[0]}?"
-    homes = [
-        f"under {name}"
-        for name, each in model.model_fields.items()
-        if any(plain_key(key) in inner.model_fields for inner in _models(each.annotation))
-    ]
-    if homes := homes + ["at the top, with no indent"] * (plain_key(key) in model.model_fields):
-        return f"there is no such key here. It belongs {' or '.join(homes)}."
-    return f"there is no such key. Choose from {', '.join(section.model_fields)}."
 
 
 class Plain(str):
     """A scalar that had no quotes."""
-
-
-def typed(value: Any) -> Any:
-    """For a field that takes anything: plain scalars that look like numbers or booleans become them."""
-    if isinstance(value, dict):
-        return {key: typed(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [typed(each) for each in value]
-    if not isinstance(value, Plain):
-        return value
-    if value.lower() in ("true", "false"):
-        return value.lower() == "true"
-    if len(value) < 100 and re.fullmatch(_SIGNED_ZERO_FREE + r"(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?", value):
-        return int(value) if value.lstrip("+-").isdigit() else float(value)
-    return str(value)
 
 
 @dataclass
@@ -155,8 +65,8 @@ class Document:
                 at, f"write lines of `key: value`. The keys are {', '.join(model.model_fields)}."
             )
         try:
-            return model.model_validate(tidied(value, model, at))
-        except RepeatedKey as error:
+            return model.model_validate(_tidied(value, model, at))
+        except _RepeatedKeyError as error:
             first, second = error.args
             raise self.fault(second, f"it is also given on line {self._line(first)}. Keep one.") from None
         except ValidationError as error:
@@ -181,7 +91,7 @@ class Document:
                 return str(self.fault(place, "it has no value. Put quotes around `null`, or a leading `#`."))
             return str(self.fault((*place, loc[-1]), "it is missing."))
         if fault["type"] == "extra_forbidden":
-            return str(self.fault(place, unknown(str(loc[-1]), model, loc[:-1])))
+            return str(self.fault(place, _unknown_key(str(loc[-1]), model, loc[:-1])))
         problem = re.sub(r"^(Input|String|List|Dictionary|Tuple|Value) should", "it should", fault["msg"])
         problem = re.sub(r", unable to .*| after validation", "", problem.removeprefix("Value error, "))
         problem = re.sub(r"a valid dictionary( or instance of \w+)?", "lines of `key: value`", problem)
@@ -198,40 +108,25 @@ class Document:
         return value
 
 
-def _faults(error: ValidationError, before: Place = ()) -> Iterator[tuple[Place, Any]]:
-    """`Settings` turns its own faults into an InputError, which pydantic then wraps. This unwraps them."""
-    for each in error.errors():
-        inner = each.get("ctx", {}).get("error")
-        if isinstance(inner, InputError) and isinstance(inner.__context__, ValidationError):
-            yield from _faults(inner.__context__, (*before, *each["loc"]))
-        else:
-            yield (*before, *each["loc"]), each
-
-
 def read_yaml(path: str | os.PathLike[str]) -> Document:
     """One YAML (or JSON) document, in UTF-8, UTF-16 or Windows-1252."""
     name = os.fspath(path)
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{name} is larger than {MAX_BYTES >> 20} MiB. Split it.")
-    text, guessed = decode(name, data, save_as="UTF-8 text")
+    text, guessed = decode(name, read_bytes(path, MAX_BYTES, "Split it."))
     if guessed:
         warn(f"{name} is not UTF-8, and was read as Windows-1252. If that is wrong, save it as UTF-8.")
     return parse_yaml(name, text)
 
 
 def parse_yaml(name: str, text: str) -> Document:
-    text = _mended(text)
+    """PyYAML composes the nodes. Its constructor is not used: it forgets lines, and makes `no` False."""
+    if re.match(r'\s*[\[{]\s*["{]', text):
+        text = _with_whole_emoji(text)
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
         _screen(name, text, yaml.parse(text, loader))
         roots = [root for root in yaml.compose_all(text, loader) if root.tag != _NULL]
     except yaml.MarkedYAMLError as error:
-        raise _syntax(name, text, error) from None
+        raise _syntax_error(name, text, error) from None
     except yaml.reader.ReaderError as error:
         line = text.encode()[: error.position].count(b"\n") + 1
         raise InputError(f"{name}, line {line}: it has a control character. Remove it.") from None
@@ -244,19 +139,34 @@ def parse_yaml(name: str, text: str) -> Document:
     return document
 
 
-def _mended(text: str) -> str:
-    """Without what pasting from a chat or a web page adds. Every line keeps its number."""
-    text = re.sub(r"\r\n?", "\n", text)
-    text = re.sub(r"(?m)^(\ufeff|```[a-zA-Z]*[ \t]*$)", "", text)
-    text = re.sub(r"(?m)^[ \xa0]+|(?<=[-:])\xa0", lambda found: " " * len(found[0]), text)
-    if re.match(r'\s*[\[{]\s*["{]', text):  # JSON escapes an emoji as two halves, which YAML refuses
-        halves = r"(?i)\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}"
-        text = re.sub(halves, lambda pair: pair[0] if pair[0] == "\\\\" else json.loads(f'"{pair[0]}"'), text)
-    return text
+def typed(value: Any) -> Any:
+    """For a field that takes anything: plain scalars that look like numbers or booleans become them."""
+    if isinstance(value, dict):
+        return {key: typed(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [typed(each) for each in value]
+    if not isinstance(value, Plain):
+        return value
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if len(value) < 100 and re.fullmatch(_NUMBER, value):
+        return int(value) if value.lstrip("+-").isdigit() else float(value)
+    return str(value)
+
+
+def plain_key(key: str | int) -> str | int:
+    """`Max-Turns` and `max turns` mean `max_turns`."""
+    return re.sub(r"[-\s]+", "_", key.strip().lower()) if isinstance(key, str) else key
+
+
+def _with_whole_emoji(text: str) -> str:
+    """JSON escapes an emoji as two halves, which YAML refuses."""
+    halves = r"(?i)\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}"
+    return re.sub(halves, lambda pair: pair[0] if pair[0] == "\\\\" else json.loads(f'"{pair[0]}"'), text)
 
 
 def _screen(name: str, text: str, events: Iterator[yaml.Event]) -> None:
-    """Refuses what would be too much to compose, and text of which YAML would drop a part in silence."""
+    """Refuses what would be too much to compose, and text that YAML would misread in silence."""
     depth = 0
     for count, event in enumerate(events):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
@@ -271,19 +181,25 @@ def _screen(name: str, text: str, events: Iterator[yaml.Event]) -> None:
             after = text[event.end_mark.index : event.end_mark.index + 3]
             if " " in event.value and re.fullmatch(" #[0-9]", after):  # as in "Look at ticket #42"
                 problem = f"all after {event.value[-40:]!r} would be a comment. {_QUOTE}"
+            elif _NO_BREAK_SPACE.match(event.value):
+                problem = f"{event.value[:40]!r} has a no-break space. {_RESPACE}"
         if problem:
             raise InputError(
                 f"{name}, line {event.start_mark.line + 1 if event.start_mark else 1}: {problem}"
             )
 
 
-def _syntax(name: str, text: str, error: yaml.MarkedYAMLError) -> InputError:
+def _syntax_error(name: str, text: str, error: yaml.MarkedYAMLError) -> InputError:
     mark = error.problem_mark or error.context_mark
     lines = text.rstrip("\n").split("\n")
     at = min(mark.line if mark else 0, len(lines) - 1)
     remedy = f"Check the indentation. {_QUOTE}"
     if re.match(r" *\t", lines[at]):
         remedy = "Indent with spaces, not tabs."
+    elif lines[at].startswith("```"):
+        remedy = "Remove the code fence."
+    elif any("\xa0" in line for line in lines[max(at - 1, 0) : at + 1]):
+        remedy = f"There is a no-break space here or on the line above. {_RESPACE}"
     elif "escape" in (error.problem or "") or "hex" in (error.problem or ""):
         remedy = "Put single quotes around a value that has a backslash in it."
     began = error.context_mark
@@ -317,3 +233,75 @@ def _value(document: Document, node: yaml.Node, place: Place) -> Any:
                 raise document.fault(inner, "only lines of `key: value` can be merged.")
             inherited = merged | inherited
     return inherited | found
+
+
+class _RepeatedKeyError(Exception):
+    """Holds the places of two spellings of one field."""
+
+
+def _tidied(value: Any, annotation: Any, place: Place) -> Any:
+    """The value with its models' keys in one spelling, and without those that have nothing after them."""
+    if isinstance(value, list):
+        return [_tidied(each, annotation, (*place, at)) for at, each in enumerate(value)]
+    if not isinstance(value, dict) or len(models := _models(annotation)) != 1:
+        return value
+    fields = models[0].model_fields
+    is_the_model = models[0] in get_args(annotation) and _is_union(annotation)
+    if _is_mapping(annotation) and not (is_the_model and fields.keys() & map(plain_key, value)):
+        return {key: _tidied(each, models[0], (*place, key)) for key, each in value.items()}
+    found, spelt = {}, dict[str, str]()
+    for key, each in value.items():
+        if (name := str(plain_key(key))) not in fields:
+            found[key] = each
+        elif spelt.setdefault(name, key) != key:
+            raise _RepeatedKeyError((*place, spelt[name]), (*place, key))
+        elif each is not None:
+            found[name] = _tidied(each, fields[name].annotation, (*place, key))
+    return found
+
+
+def _models(annotation: Any) -> list[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return [annotation]
+    return [model for each in get_args(annotation) for model in _models(each)]
+
+
+def _is_mapping(annotation: Any) -> bool:
+    return any(getattr(each, "__origin__", None) is dict for each in (annotation, *get_args(annotation)))
+
+
+def _is_union(annotation: Any) -> bool:
+    return getattr(annotation, "__origin__", None) is not dict
+
+
+def _faults(error: ValidationError, before: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """`Settings` turns its own faults into an InputError, which pydantic then wraps. This unwraps them."""
+    for each in error.errors():
+        inner = each.get("ctx", {}).get("error")
+        if isinstance(inner, InputError) and isinstance(inner.__context__, ValidationError):
+            yield from _faults(inner.__context__, (*before, *each["loc"]))
+        else:
+            yield (*before, *each["loc"]), each
+
+
+def _unknown_key(key: str, model: type[BaseModel], loc: Place) -> str:
+    """Suggests the key that this word describes, a like key of the section, or a section that has it."""
+    section = model
+    for each in loc:
+        if each in section.model_fields:
+            section = next(iter(_models(section.model_fields[str(each)].annotation)), section)
+    for name, outer in model.model_fields.items():
+        for kind in _models(outer.annotation):
+            for meant, each_field in kind.model_fields.items():
+                if (each_field.description or "").startswith(f"The {plain_key(key)}:"):
+                    return f"there is no such key. Write it as {meant}, under {name}."
+    if close := difflib.get_close_matches(str(plain_key(key)), section.model_fields, n=1):
+        return f"there is no such key. Did you mean {close[0]}?"
+    homes = [
+        f"under {name}"
+        for name, each in model.model_fields.items()
+        if any(plain_key(key) in inner.model_fields for inner in _models(each.annotation))
+    ]
+    if homes := homes + ["at the top, with no indent"] * (plain_key(key) in model.model_fields):
+        return f"there is no such key here. It belongs {' or '.join(homes)}."
+    return f"there is no such key. Choose from {', '.join(section.model_fields)}."

@@ -1,6 +1,5 @@
 """Reads named columns from a CSV, TSV, xlsx or JSONL file, however people saved it."""
 
-import codecs
 import csv
 import io
 import json
@@ -12,24 +11,23 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, time
 from itertools import islice, pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from tracegym.core.errors import InputError, describe, warn
+from tracegym.core.readers.text import decode, read_bytes
 
+MAX_BYTES = 32 << 20
+MAX_UNPACKED_BYTES = 128 << 20
+MAX_ROWS = 100_000
 #: How far down a header is looked for.
 HEADER_ROWS = 200
+_LAST_ROW = 1 << 20
 _INVISIBLE = "\ufeff\u200b\u200e\u200f\u2060"
 _ERROR = re.compile(r"#(N/A|NV|REF!|VALUE!|WERT!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!|CALC!|ERROR!|#{3,})")
-_WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
-MAX_UNPACKED_BYTES = 128 << 20
-#: A worksheet's title, and the number and cells of its header.
-_Header = tuple[str, int, list[str]]
-_LAST_ROW = 1 << 20
+_IS_ERROR = "is a spreadsheet's error. Correct the cell"
 _NOT_COMPUTED = "is a formula that was never computed. Open the file in a spreadsheet program and save it"
-__all__ = ["Cell", "Columns", "Row", "read_table"]
-MAX_BYTES = 32 << 20
-MAX_ROWS = 100_000
+#: A worksheet's title, and the number and cells of its header.
+_SheetHeader = tuple[str, int, list[str]]
 
 
 class Cell(NamedTuple):
@@ -38,13 +36,6 @@ class Cell(NamedTuple):
     numeric: bool = False
     #: Why it has no value to use, and the remedy.
     fault: str = ""
-
-
-def text_cell(text: str) -> Cell:
-    text = text.strip().strip(_INVISIBLE).strip().replace("\r\n", "\n")
-    if kept := re.fullmatch('="([^"]*)"', text):  # how exports keep a spreadsheet from dropping zeros
-        return Cell(kept[1])
-    return Cell(text, fault="is a spreadsheet's error. Correct the cell" if _ERROR.fullmatch(text) else "")
 
 
 class Row(NamedTuple):
@@ -100,33 +91,48 @@ class Columns:
         )
 
 
-def decode(name: str, data: bytes, save_as: str = "CSV UTF-8 or .xlsx") -> tuple[str, bool]:
-    """The text, and whether its encoding is only a guess."""
-    marked = [each for each in (*_WIDE, "utf-8") if data.startswith("\ufeff".encode(each))]
-    for encoding in marked[:1] or _likely(data[:4096]):
-        try:
-            text = codecs.decode(data, encoding).lstrip("\ufeff").rstrip("\0\x1a")
-        except UnicodeDecodeError:
-            continue
-        if (at := text.find("\0")) < 0:
-            return text, encoding == "cp1252"
-        line = text.count("\n", 0, at) + 1
-        raise InputError(f"{name} is not text: line {line} has a NUL character. Save it as {save_as}.")
-    raise InputError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as {save_as}.")
+def read_table(path: str | os.PathLike[str], columns: Columns, *, sheet: str | None = None) -> list[Row]:
+    """The rows below the header that have something in one of the columns. The content tells the format."""
+    name, data = os.fspath(path), read_bytes(path, MAX_BYTES, "Split it, or remove unused columns.")
+    if data.startswith(b"PK\x03\x04"):
+        return _limited(_workbook_rows(name, data, columns, sheet), name)
+    if data.startswith(b"\xd0\xcf\x11\xe0"):
+        raise InputError(
+            f"{name} is an old Excel file (.xls), or has a password. Save it as .xlsx without one, or as CSV."
+        )
+    if sheet is not None:
+        raise InputError(f"{name} is not an xlsx workbook, so it has no worksheets. Leave out --sheet.")
+    content, guessed = decode(name, data, save_as="CSV UTF-8 or .xlsx")
+    read = _json_rows if _is_json(name, content) else _csv_rows
+    rows = _limited(read(name, content, columns), name)
+    doubtful = (cell.text for row in rows for cell in row.cells.values() if not cell.text.isascii())
+    if guessed and (example := next(doubtful, None)):
+        warn(
+            f"{name} is not UTF-8, and was read as Windows-1252, as in {example[:60]!r}. "
+            "If that is wrong, save it as CSV UTF-8."
+        )
+    return rows
 
 
-def _likely(start: bytes) -> list[str]:
-    """Without a mark, a wide encoding shows in the zero bytes of its ASCII characters."""
-    if 8 * start.rstrip(b"\0").count(0) <= len(start):
-        return ["utf-8", "cp1252"]
-    return [max(_WIDE, key=lambda each: len(re.findall("[ -~]", start.decode(each, "ignore"))))]
+def _limited(rows: Iterator[Row], name: str) -> list[Row]:
+    found = list(islice((row for row in rows if any(map(any, row.cells.values()))), MAX_ROWS + 1))
+    if len(found) > MAX_ROWS:
+        raise InputError(f"{name} has more than {MAX_ROWS:,} rows. Split it.")
+    return found
 
 
-def delimited_rows(name: str, text: str, columns: Columns) -> Iterator[Row]:
+def _text_cell(text: str) -> Cell:
+    text = text.strip().strip(_INVISIBLE).strip().replace("\r\n", "\n")
+    if kept := re.fullmatch('="([^"]*)"', text):  # how exports keep a spreadsheet from dropping zeros
+        return Cell(kept[1])
+    return Cell(text, fault=_IS_ERROR if _ERROR.fullmatch(text) else "")
+
+
+def _csv_rows(name: str, text: str, columns: Columns) -> Iterator[Row]:
     # With a last, empty line, a quote that is never closed always spans lines.
-    lines = [*io.StringIO(text, newline=""), "\n"]
-    top, delimiter = _header(name, lines, columns)
-    records = _records(name, lines, top, delimiter)
+    lines = [*io.StringIO(text), "\n"]
+    top, delimiter = _csv_header(name, lines, columns)
+    records = _csv_records(name, lines, top, delimiter)
     where, header = next(records)
     positions = columns.positions(header, where)
     for where, values in records:
@@ -137,7 +143,7 @@ def delimited_rows(name: str, text: str, columns: Columns) -> Iterator[Row]:
                 f"{where}: {delimiter.join(values)[:80]!r} has more cells than the header. Put quotes around "
                 f"a value that has {delimiter!r} in it, or give the last column a name."
             )
-        cells = {column: text_cell(values[at]) for column, at in positions.items() if at < len(values)}
+        cells = {column: _text_cell(values[at]) for column, at in positions.items() if at < len(values)}
         # Files that were joined repeat their header.
         if not any(columns.named(cell.text) for cell in cells.values()) or not columns.is_header(values):
             yield Row(where, cells)
@@ -145,14 +151,11 @@ def delimited_rows(name: str, text: str, columns: Columns) -> Iterator[Row]:
             header, positions = values, columns.positions(values, where)
 
 
-def _shifted(values: list[str], width: int, delimiter: str) -> bool:
-    """Empty cells at the end are harmless, unless a decimal comma may have pushed them there."""
-    split_number = delimiter == "," and any(a in ("0", "1") and b.isdigit() for a, b in pairwise(values[1:]))
-    return split_number or any(value.strip() for value in values[width:])
+def _csv_header(name: str, lines: list[str], columns: Columns) -> tuple[int, str]:
+    """The first line that is a header under some delimiter. A title above it need not be valid CSV.
 
-
-def _header(name: str, lines: list[str], columns: Columns) -> tuple[int, str]:
-    """The first line that is a header under some delimiter. A title above it need not be valid CSV."""
+    `csv.Sniffer` goes by how even the rows are, so a title or a short row defeats it.
+    """
     stated = re.match(r'"?sep=([^"\r\n])', lines[0], re.IGNORECASE)
     for top in range(min(len(lines), HEADER_ROWS)):
         for delimiter in (stated[1] if stated else "") + ",;\t|":
@@ -167,7 +170,7 @@ def _header(name: str, lines: list[str], columns: Columns) -> tuple[int, str]:
     raise columns.missing(name, islice(filter(None, map(str.strip, lines)), 3))
 
 
-def _records(name: str, lines: list[str], top: int, delimiter: str) -> Iterator[tuple[str, list[str]]]:
+def _csv_records(name: str, lines: list[str], top: int, delimiter: str) -> Iterator[tuple[str, list[str]]]:
     reader = csv.reader(islice(lines, top, None), delimiter=delimiter, skipinitialspace=True)
     row = start = top
     while start < len(lines):
@@ -186,24 +189,30 @@ def _records(name: str, lines: list[str], top: int, delimiter: str) -> Iterator[
         start = stop
 
 
+def _shifted(values: list[str], width: int, delimiter: str) -> bool:
+    """Empty cells at the end are harmless, unless a decimal comma may have pushed them there."""
+    split_number = delimiter == "," and any(a in ("0", "1") and b.isdigit() for a, b in pairwise(values[1:]))
+    return split_number or any(value.strip() for value in values[width:])
+
+
 def _where(name: str, row: int, start: int) -> str:
     return f"{name}, row {row}" + ("" if row == start + 1 else f" (line {start + 1})")
 
 
-def is_json(name: str, text: str) -> bool:
+def _is_json(name: str, text: str) -> bool:
     if name.lower().endswith((".json", ".jsonl", ".ndjson")):
         return bool(re.search(r"^[ \t]*[\[{]", text, re.MULTILINE))
     return bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
 
 
-def json_rows(name: str, text: str, columns: Columns) -> Iterator[Row]:
+def _json_rows(name: str, text: str, columns: Columns) -> Iterator[Row]:
     seen: dict[str, None] = {}
-    for where, value in _objects(name, text):
+    for where, value in _json_objects(name, text):
         if not isinstance(value, dict):
             raise InputError(f"{where}: {json.dumps(value)[:80]} is not an object. Give one on each line.")
         seen |= dict.fromkeys(value)
         values = list(value.values())
-        cells = {column: _cell(values[at]) for column, at in columns.positions(value, where).items()}
+        cells = {column: _json_cell(values[at]) for column, at in columns.positions(value, where).items()}
         if value and not cells:
             raise columns.missing(where, value)
         yield Row(where, cells)
@@ -211,9 +220,8 @@ def json_rows(name: str, text: str, columns: Columns) -> Iterator[Row]:
         raise columns.missing(name, seen)
 
 
-def _objects(name: str, text: str) -> Iterator[tuple[str, Any]]:
+def _json_objects(name: str, text: str) -> Iterator[tuple[str, Any]]:
     """One on each line, or spread over lines, or all in one array."""
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
     decoder, blank = json.JSONDecoder(object_pairs_hook=_once_each), re.compile(r"[\s\ufeff]*")
     at, counted, line = 0, 0, 1
     while (gap := blank.match(text, at)) and (at := gap.end()) < len(text):
@@ -235,19 +243,19 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _cell(value: Any) -> Cell:
+def _json_cell(value: Any) -> Cell:
     if value is None or isinstance(value, str):
-        return text_cell(value or "")
+        return _text_cell(value or "")
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         value = int(value)
     return Cell(json.dumps(value, ensure_ascii=False), numeric=type(value) is int)
 
 
-def workbook_rows(name: str, data: bytes, columns: Columns, sheet: str | None) -> Iterator[Row]:
+def _workbook_rows(name: str, data: bytes, columns: Columns, sheet: str | None) -> Iterator[Row]:
     from openpyxl import load_workbook
 
     try:
-        uncomputed = _inspect(name, data)
+        uncomputed = _check_archive(name, data)
         with warnings.catch_warnings():
             # About styles and extensions that it would drop on saving.
             warnings.filterwarnings("ignore", module="openpyxl")
@@ -255,10 +263,10 @@ def workbook_rows(name: str, data: bytes, columns: Columns, sheet: str | None) -
                 load_workbook(io.BytesIO(data), read_only=True, data_only=computed, keep_links=False)
                 for computed in (True, False)
             )
-        title, top, header = _choose(name, values.worksheets, columns, sheet)
+        title, top, header = _choose_sheet(name, values.worksheets, columns, sheet)
         place = f"{name}, sheet {title!r}, row"
         positions = columns.positions(header, f"{place} {top}")
-        both = (_rows(book[title], top + 1, max(positions.values()) + 1) for book in (values, formulas))
+        both = (_sheet_rows(book[title], top + 1, max(positions.values()) + 1) for book in (values, formulas))
         for number, (row, typed) in enumerate(zip(*both, strict=True), top + 1):
             if any(typed[at].value is not None for at in positions.values()):
                 cells = {
@@ -274,7 +282,7 @@ def workbook_rows(name: str, data: bytes, columns: Columns, sheet: str | None) -
         ) from error
 
 
-def _inspect(name: str, data: bytes) -> bool:
+def _check_archive(name: str, data: bytes) -> bool:
     """Refuses other archives. True if a program wrote the workbook and left its formulas to be computed."""
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         # zipfile never gives more of a member than its stated size.
@@ -289,23 +297,23 @@ def _inspect(name: str, data: bytes) -> bool:
         return bool(re.search(b'fullCalcOnLoad="(1|true)"', archive.read("xl/workbook.xml")))
 
 
-def _rows(sheet: Any, first: int, width: int | None = None) -> Iterator[Any]:
+def _sheet_rows(sheet: Any, first: int, width: int | None = None) -> Iterator[Any]:
     sheet.reset_dimensions()  # some programs state a wrong size, and rows beyond it would be lost
     return islice(sheet.iter_rows(min_row=first, max_col=width), _LAST_ROW)
 
 
-def _choose(name: str, sheets: list[Any], columns: Columns, wanted: str | None) -> _Header:
+def _choose_sheet(name: str, sheets: list[Any], columns: Columns, wanted: str | None) -> _SheetHeader:
     """The one worksheet that has the header."""
     titles = ", ".join(repr(sheet.title) for sheet in sheets)
     if wanted is not None:
         sheets = [sheet for sheet in sheets if sheet.title.casefold().strip() == wanted.casefold().strip()]
         if not sheets:
             raise InputError(f"{name} has no worksheet {wanted!r}. Choose from {titles}.")
-    found: list[_Header] = []
-    hidden: list[_Header] = []
+    found: list[_SheetHeader] = []
+    hidden: list[_SheetHeader] = []
     seen: list[str] = []
     for sheet in sheets:
-        for number, row in enumerate(islice(_rows(sheet, 1), HEADER_ROWS), 1):
+        for number, row in enumerate(islice(_sheet_rows(sheet, 1), HEADER_ROWS), 1):
             texts = ["" if cell.value is None else str(cell.value) for cell in row]
             if columns.is_header(filter(None, texts)):
                 (found if sheet.sheet_state == "visible" else hidden).append((sheet.title, number, texts))
@@ -331,7 +339,7 @@ def _workbook_cell(cell: Any, typed: Any, uncomputed: bool) -> Cell:
     ):
         return Cell(str(getattr(typed.value, "text", typed.value)), fault=_NOT_COMPUTED)
     if cell.data_type == "e":
-        return Cell(str(value), fault="is a spreadsheet's error. Correct the cell")
+        return Cell(str(value), fault=_IS_ERROR)
     if isinstance(value, bool):
         return Cell(str(value).lower())
     if isinstance(value, int | float):
@@ -342,46 +350,4 @@ def _workbook_cell(cell: Any, typed: Any, uncomputed: bool) -> Cell:
         return Cell(text, numeric=True)
     if isinstance(value, datetime) and value.time() == time():
         value = value.date()
-    return text_cell("" if value is None else unescape(str(value)))
-
-
-def read_table(path: str | os.PathLike[str], columns: Columns, *, sheet: str | None = None) -> list[Row]:
-    """The rows below the header that have something in one of the columns. The content tells the format."""
-    name, data = os.fspath(path), _bytes(path)
-    if data.startswith(b"PK\x03\x04"):
-        return _limited(workbook_rows(name, data, columns, sheet), name)
-    if data.startswith(b"\xd0\xcf\x11\xe0"):
-        raise InputError(
-            f"{name} is an old Excel file (.xls), or has a password. Save it as .xlsx without one, or as CSV."
-        )
-    if sheet is not None:
-        raise InputError(f"{name} is not an xlsx workbook, so it has no worksheets. Leave out --sheet.")
-    content, guessed = decode(name, data)
-    read = json_rows if is_json(name, content) else delimited_rows
-    rows = _limited(read(name, content, columns), name)
-    doubtful = (cell.text for row in rows for cell in row.cells.values() if not cell.text.isascii())
-    if guessed and (example := next(doubtful, None)):
-        warn(
-            f"{name} is not UTF-8, and was read as Windows-1252, as in {example[:60]!r}. "
-            "If that is wrong, save it as CSV UTF-8."
-        )
-    return rows
-
-
-def _bytes(path: str | os.PathLike[str]) -> bytes:
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except (OSError, ValueError, RuntimeError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"{path} cannot be read: {cause}. Give a CSV, TSV, xlsx or JSONL file.") from error
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB. Split it, or remove unused columns.")
-    return data
-
-
-def _limited(rows: Iterator[Row], name: str) -> list[Row]:
-    found = list(islice((row for row in rows if any(map(any, row.cells.values()))), MAX_ROWS + 1))
-    if len(found) > MAX_ROWS:
-        raise InputError(f"{name} has more than {MAX_ROWS:,} rows. Split it.")
-    return found
+    return _text_cell("" if value is None else unescape(str(value)))

@@ -18,7 +18,7 @@ from tracegym.core.system.progress import note
 from tracegym.core.trajectory import Trajectory
 from tracegym.recorders import opening
 from tracegym.recorders.formats import files
-from tracegym.recorders.formats.files.reading import Bad, Found, Reading
+from tracegym.recorders.formats.files.results import Bad, Found, Reading
 from tracegym.recorders.formats.runs import prompt_of, task_of
 from tracegym.recorders.formats.values import digest, kind, reason
 from tracegym.recorders.redaction.placeholders import Key

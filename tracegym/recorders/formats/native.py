@@ -7,17 +7,14 @@ from typing import Any
 from tracegym.core.formats import Lose, Piece, Record
 from tracegym.core.trajectory import Step, Trajectory
 from tracegym.recorders import exact
-from tracegym.recorders.events import VERSION, Event, Run
+from tracegym.recorders.events import VERSION, Event, TrajectoryBuilder, event_of
 from tracegym.recorders.packing import StepPacker, inline, pack, pack_head, unpack_step
 
 
 def _event(record: Record) -> Event:
     if isinstance(version := record.get("tracegym"), int) and version > VERSION:
         raise ValueError(f"it has format version {version}, and this tracegym knows up to {VERSION}")
-    event = Event.model_validate(exact.loads(json.dumps(record)))
-    if event.index is None and event.event in ("step", "tool_result"):
-        raise KeyError("index")
-    return event
+    return event_of(exact.loads(json.dumps(record)))
 
 
 class Native:
@@ -31,7 +28,7 @@ class Native:
 
     def join(self, pieces: list[Record], lose: Lose) -> Iterator[Trajectory]:
         events = [_event(piece) for piece in pieces]
-        run = Run(Trajectory(id=events[0].id, status="interrupted"))
+        run = TrajectoryBuilder(Trajectory(id=events[0].id, status="interrupted"))
         for event in events:
             run.take(0, event)
         if any(missing := run.drop_orphans()):

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tracegym.core.errors import InputError
-from tracegym.core.readers.tables import decode
+from tracegym.core.readers.text import decode, read_bytes
 from tracegym.plugins.sandboxes.supervised import SupervisedSandbox
 
 MAX_TEXT = 8 << 20
@@ -44,14 +44,7 @@ R = TypeVar("R", bound=Record)
 
 
 def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_TEXT + 1)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Restore it with git.") from error
-    if len(data) > MAX_TEXT:
-        raise InputError(f"{path} is larger than {MAX_TEXT >> 20} MiB. Restore it with git.")
-    return decode(str(path), data, save_as="UTF-8 text")[0].replace("\r\n", "\n").replace("\r", "\n")
+    return decode(str(path), read_bytes(path, MAX_TEXT, "Restore it with git.")).text
 
 
 def read_json(path: Path) -> Any:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from tracegym.core.errors import InputError, warn
 from tracegym.core.noun import Noun
 from tracegym.core.readers.documents import Document, Place, read_yaml, typed
-from tracegym.core.readers.tables import Columns, Row, read_table
+from tracegym.core.readers.tables import MAX_BYTES, Columns, Row, read_table
+from tracegym.core.readers.text import decode, read_bytes
 from tracegym.core.trajectory import SPLITS
 from tracegym.core.verifiers import label_key, normal
 
@@ -34,7 +34,11 @@ _COLUMNS = Columns(
 )
 _FIELDS = ("prompt", "answer", "answers", *_COLUMNS.optional)
 _TABLES = (".csv", ".tsv", ".xlsx", ".jsonl", ".ndjson")
-_SPLITS = {"training": "train", "val": "validation", "valid": "validation", "dev": "validation"}
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 _TIERS = {"easy": 1, "medium": 2, "hard": 3}
 _QUOTE = "Put quotes around a value that has `: ` in it, or begins with `{` or `[`."
 
@@ -89,11 +93,10 @@ def _is_document(path: str) -> bool:
     if path.lower().endswith((*_TABLES, ".yaml", ".yml")):
         return not path.lower().endswith(_TABLES)
     try:
-        with Path(path).expanduser().open("rb") as file:
-            start = file.read(1 << 16).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
-    except (OSError, ValueError, RuntimeError):
-        return False  # the table reader says why
-    return bool(re.match(rb"\s*\[\s*\{", start) or re.search(rb'(?m)^(- +\w+|tasks):|"tasks"\s*:', start))
+        start = decode(path, read_bytes(path, MAX_BYTES, "Split it.")).text[: 1 << 16]
+    except InputError:
+        return False  # it is a workbook, or the table reader says what is wrong
+    return bool(re.match(r"\s*\[\s*\{", start) or re.search(r'(?m)^(- +\w+|tasks):|"tasks"\s*:', start))
 
 
 @dataclass(frozen=True)
@@ -157,9 +160,6 @@ def _review(places: dict[str, str]) -> None:
 def _meant(name: str) -> str | None:
     close = difflib.get_close_matches(name.strip().lower()[:40], _FIELDS, n=1, cutoff=0.8)
     return close[0] if close else None
-
-
-_SPLITS |= {"testing": "test"} | {split: split for split in SPLITS}
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from typing import IO
 
 from tracegym.core.errors import InputError
 from tracegym.recorders.formats.files import archives, parquet
-from tracegym.recorders.formats.files.documents import Documents
-from tracegym.recorders.formats.files.reading import Bad, Found, Reading, Rejoined, Unzstd
+from tracegym.recorders.formats.files.json_text import JsonRecords
+from tracegym.recorders.formats.files.results import Bad, Found, Reading
+from tracegym.recorders.formats.files.streams import Source, Unzstd
 
 _MOST_LAYERS = 3
 
@@ -41,7 +42,7 @@ def _open(path: str) -> AbstractContextManager[IO[bytes]]:
 
 
 def _within(stream: IO[bytes], name: str, reading: Reading, layers: int) -> Iterator[Found | Bad]:
-    source = Rejoined(stream, 16)
+    source = Source(stream)
     packed = source.start.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd"))
     if source.start.startswith(b"SQLite format 3"):
         yield Bad(name, "it is an SQLite database. To take in a store's runs, use `tracegym traces merge`")
@@ -51,7 +52,7 @@ def _within(stream: IO[bytes], name: str, reading: Reading, layers: int) -> Iter
         inner = gzip.GzipFile(fileobj=source) if source.start[0] == 0x1F else Unzstd(source)
         yield from _within(inner, name, reading, layers + 1)  # type: ignore[arg-type]
     elif not source.start.startswith((b"PAR1", b"PK\3\4", b"PK\5\6")):
-        yield from Documents(source, name, reading).records()
+        yield from JsonRecords(source, name, reading)
     elif layers or not stream.seekable():
         yield Bad(name, "Parquet and zip cannot be read from a pipe or an archive. Save it as a file first")
     elif source.start.startswith(b"PAR1"):

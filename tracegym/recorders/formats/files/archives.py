@@ -7,7 +7,8 @@ import zipfile
 from collections.abc import Callable, Iterator
 from typing import IO, cast
 
-from tracegym.recorders.formats.files.reading import Bad, Found, Reading, Rejoined, Unzstd
+from tracegym.recorders.formats.files.results import Bad, Found, Reading
+from tracegym.recorders.formats.files.streams import Source, Unzstd
 
 Within = Callable[[IO[bytes], str], Iterator[Found | Bad]]
 
@@ -69,4 +70,4 @@ def _open(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
     stored = copy.copy(entry)
     stored.compress_type, stored.file_size = zipfile.ZIP_STORED, entry.compress_size
     del stored.CRC
-    return cast("IO[bytes]", Unzstd(Rejoined(archive.open(stored), 0)))
+    return cast("IO[bytes]", Unzstd(Source(archive.open(stored))))

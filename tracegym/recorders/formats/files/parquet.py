@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from tracegym.core.errors import InputError
 from tracegym.core.formats import Lose, Record
-from tracegym.recorders.formats.files.reading import Bad, Found, Reading
+from tracegym.recorders.formats.files.results import Bad, Found, Reading
 from tracegym.recorders.formats.messages import read_tools
 from tracegym.recorders.formats.values import check_depth, mapping, parsed
 

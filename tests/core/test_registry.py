@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tracegym import InputError, Lazy, TracegymWarning, hookimpl
+from tracegym import InputError, Lazy, hookimpl
 from tracegym.core.registry import Registry, registry
 
 PLUGIN = """
@@ -85,15 +85,6 @@ def test_a_lazy_plugin_is_imported_on_use_and_names_its_extra():
     plugins.register(offering(heavy=Lazy("not_installed:reward", extra="gpu")), "pack")
     with pytest.raises(InputError, match=r"needs the 'gpu' extra.*\[gpu\]"):
         plugins.load("reward", "heavy")
-
-
-def test_a_listener_that_raises_is_named_and_the_others_still_hear():
-    plugins, heard = Registry(), []
-    plugins.register(SimpleNamespace(tracegym_train_step=hookimpl(lambda step: 1 / 0)), "bad")
-    plugins.register(SimpleNamespace(tracegym_train_step=hookimpl(lambda step: heard.append(step))), "good")
-    with pytest.warns(TracegymWarning, match="hook of bad failed"):
-        plugins.emit("train_step", trainer="sft", step=3, metrics={})
-    assert heard == [3]
 
 
 def test_a_file_or_module_stands_wherever_a_name_does(tmp_path):

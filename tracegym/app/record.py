@@ -140,10 +140,9 @@ def _redaction(redact: bool | Sequence[str] | None) -> Redaction | None:
         return None
     if redact is not True and not isinstance(redact, list | tuple):
         raise InputError(f"redact is {redact!r}. Give True, or a list of patterns such as ['ACME-[0-9]+'].")
-    from tracegym.recorders import redaction
+    from tracegym.recorders.redaction import Redactor, redaction_by
 
-    redactor = redaction.Redactor(() if redact is True else redact)
-    return redaction.Redaction(redactor.patterns, redactor)
+    return redaction_by(Redactor(() if redact is True else redact))
 
 
 def _sink(store: StoreSpecs, redaction: Redaction | None) -> Sink:

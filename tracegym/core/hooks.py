@@ -1,10 +1,15 @@
 """The pluggy hooks. A package implements them in a module named by its `tracegym` entry point."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import pluggy
+
+from tracegym.core.errors import describe, warn
 
 if TYPE_CHECKING:
     from tracegym.core.stored import Traces
@@ -12,6 +17,11 @@ if TYPE_CHECKING:
 
 hookimpl = pluggy.HookimplMarker("tracegym")
 _hookspec = pluggy.HookspecMarker("tracegym")
+
+#: The hooks that only tell a plugin of something. What implements one is a listener.
+EVENT_HOOKS = frozenset(
+    f"tracegym_{event}" for event in ("episode_start", "step", "tool_result", "episode_end", "train_step")
+)
 
 
 @dataclass(frozen=True)
@@ -91,3 +101,39 @@ class Hooks:
     @_hookspec
     def tracegym_train_step(self, trainer: str, step: int, metrics: Mapping[str, float]) -> None:
         """A trainer updated the weights."""
+
+
+def shielded(listener: Callable[..., Any], who: str, *, wrapper: bool) -> Callable[..., Any]:
+    """The listener, with its failures turned into warnings. pluggy would skip the listeners after it."""
+
+    @contextmanager
+    def reporting() -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - the plugin's code
+            warn(f"{who} failed: {describe(error)}")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with reporting():
+            return listener(*args, **kwargs)
+
+    def wrap(*args: Any, **kwargs: Any) -> Generator[None, Any, Any]:
+        waiting = None
+        with reporting():
+            started = listener(*args, **kwargs)
+            if next(started, started) is started:
+                raise RuntimeError("it is a wrapper, and did not yield")
+            waiting = started
+        outcome = yield
+        if waiting is not None:
+            with reporting():
+                try:
+                    waiting.send(outcome)
+                except StopIteration as end:
+                    return end.value
+                waiting.close()
+                raise RuntimeError("it is a wrapper, and yielded twice")
+        return outcome
+
+    # A wrapper that is no generator must stay none, so that pluggy refuses it.
+    return wraps(listener)(wrap if wrapper and inspect.isgeneratorfunction(listener) else call)

@@ -1,4 +1,4 @@
-"""Finds plugins through the `tracegym` entry-point group and loads them by name."""
+"""Finds plugins through the `tracegym` entry-point group, loads them by name and calls their hooks."""
 
 import difflib
 import importlib
@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import pluggy
 
 from tracegym.core.errors import InputError, describe, warn
-from tracegym.core.hooks import Hooks, Lazy
+from tracegym.core.hooks import EVENT_HOOKS, Hooks, Lazy, hookimpl, shielded
 from tracegym.core.system.references import LoadError, is_reference, load_reference, path_hint
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ class Registry:
     def __init__(self, points: Iterable[EntryPoint] = ()) -> None:
         self._manager = pluggy.PluginManager("tracegym")
         self._manager.add_hookspecs(Hooks)
+        self._plugins: list[object] = []
         self._entries: dict[str, dict[str, Entry]] = {kind: {} for kind in KINDS}
         #: The cause for each "entry point (package)".
         self.broken: dict[str, str] = {}
@@ -87,11 +89,20 @@ class Registry:
 
     def register(self, plugin: object, package: str) -> None:
         """Add a module or object that implements hooks. Nothing is added if any of it is wrong."""
-        hooks = {
-            options.get("specname") or name: getattr(plugin, name)
-            for name in dir(plugin)
-            if (options := self._manager.parse_hookimpl_opts(plugin, name)) is not None
-        }
+        if any(plugin is each for each in self._plugins):
+            raise InputError(f"{package} names a plugin that is registered already.")
+        hooks: dict[str, Any] = {}
+        # pluggy is given a copy of the plugin's hooks, in which each listener is shielded.
+        copy = ModuleType(package)
+        for name in dir(plugin):
+            if (options := self._manager.parse_hookimpl_opts(plugin, name)) is not None:
+                hook = options.get("specname") or name
+                hooks[hook] = function = getattr(plugin, name)
+                if hook in EVENT_HOOKS:
+                    who = f"The {hook.removeprefix('tracegym_')} hook of {package}"
+                    is_wrapper = options["wrapper"] or options["hookwrapper"]
+                    function = hookimpl(**options)(shielded(function, who, wrapper=is_wrapper))
+                setattr(copy, name, function)
         known = [name for name in vars(Hooks) if name.startswith("tracegym_")]
         for name in sorted(hooks.keys() - set(known)):
             raise _Refused(f"{package} implements an unknown hook, {name}.{suggest(name, known)}")
@@ -107,11 +118,13 @@ class Registry:
                     f"Both {rival.package} and {package} offer a {entry.kind} named {entry.name!r}. "
                     "Uninstall or rename one."
                 )
+        name = f"{package}:{id(copy)}"
         try:
-            self._manager.register(plugin, name=f"{package}:{id(plugin)}")
+            self._manager.register(copy, name)
         except pluggy.PluginValidationError as error:
-            self._manager.unregister(plugin)
+            self._manager.unregister(name=name)
             raise _Refused(f"{package} implements a hook wrongly: {error}") from error
+        self._plugins.append(plugin)
         for entry in offered:
             self._entries[entry.kind][entry.name] = entry
 
@@ -164,13 +177,12 @@ class Registry:
         return traces
 
     def emit(self, event: str, **arguments: Any) -> None:
-        """Tell each listener of an event. One that raises is reported, and stops nothing."""
-        for listener in getattr(self._manager.hook, f"tracegym_{event}").get_hookimpls():
-            try:
-                listener.function(*(arguments[name] for name in listener.argnames))
-            except Exception as error:  # noqa: BLE001 - the plugin's code
-                package = listener.plugin_name.rpartition(":")[0]
-                warn(f"The {event} hook of {package} failed: {describe(error)}")
+        """Call the listeners of an event through pluggy. One that raises is reported, and stops nothing."""
+        hook = getattr(self._manager.hook, f"tracegym_{event}")
+        try:
+            hook(**arguments)
+        except Exception as error:  # noqa: BLE001 - an old-style wrapper can force one without raising it
+            warn(f"The {event} hook failed: {describe(error)}")
 
 
 def suggest(word: str, known: list[str]) -> str:

@@ -5,7 +5,16 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, Protocol, runtime_checkable
 
-from tracegym.core.episode import Closable, Recorder, Resumable, StoreSpec, Wrapper, layers, open_recorder
+from tracegym.core.episode import (
+    Closable,
+    Recorder,
+    Redaction,
+    Resumable,
+    StoreSpec,
+    Wrapper,
+    layers,
+    open_recorder,
+)
 from tracegym.core.errors import InputError
 from tracegym.core.trajectory import Step, ToolResult, Trajectory
 from tracegym.recorders.drafts import Draft, Part
@@ -23,9 +32,14 @@ def redacted(store: StoreSpec, patterns: Sequence[str] = (), *, live: bool = Fal
     return RedactingRecorder(store, Redactor(patterns), live=live)
 
 
+def redaction_by(redactor: Redactor) -> Redaction:
+    """What a `Sink` takes to make all its recorders redact."""
+    return _Redaction(redactor.patterns, redactor)
+
+
 @dataclass(frozen=True)
-class Redaction:
-    """Makes any recorder redact. Two with the same patterns are equal."""
+class _Redaction:
+    """Two with the same patterns are equal."""
 
     patterns: tuple[str, ...]
     redactor: Redactor = field(compare=False)
@@ -58,7 +72,7 @@ class RedactingRecorder(Wrapper):
     def __init__(self, store: StoreSpec, redactor: Redactor, *, live: bool = False) -> None:
         self.recorder = open_recorder(store)
         self.redactor = redactor
-        self.redaction = Redaction(redactor.patterns, redactor)
+        self.redaction = redaction_by(redactor)
         self._owned, self._live = self.recorder is not store, live
         self._held: dict[str, list[tuple[int, Step | ToolResult]]] = {}
         self._heads: dict[str, Trajectory] = {}

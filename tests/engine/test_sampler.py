@@ -258,7 +258,7 @@ def test_a_request_that_breaks_its_pass_fails_alone():
 
 
 def test_the_cache_grows_for_conversations_that_go_on(monkeypatch):
-    monkeypatch.setattr("tracegym.engine.sampler.model.CPU_CACHE_BYTES", 1)
+    monkeypatch.setattr("tracegym.engine.sampler.capacity.CPU_CACHE_BYTES", 1)
     growing, fixed, large = tiny.model(), tiny.model(cache_tokens=4096), tiny.model(cache_tokens=100_000)
     for turns in range(1, 11):
         conversations = [[user(f"{letter} " * 100)] * turns for letter in "abcdefgh"]
@@ -290,7 +290,7 @@ def test_a_hybrids_rollouts_and_later_turns_start_from_a_kept_recurrent_state(de
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_hybrid_with_little_room_and_requests_at_any_time_samples_rightly(seed, monkeypatch):
-    monkeypatch.setattr("tracegym.engine.sampler.model.MAX_STATES", 4 + seed)
+    monkeypatch.setattr("tracegym.engine.sampler.capacity.MAX_STATES", 4 + seed)
     monkeypatch.setitem(tree_decoder.MAX_TOKENS, "cpu", 50)
     model, source = tiny.model("qwen3_5", cache_tokens=300), random.Random(seed)
 

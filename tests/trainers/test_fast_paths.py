@@ -1,5 +1,7 @@
 """Each fast path against the plain one."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from peft import get_peft_model
@@ -13,6 +15,7 @@ from tracegym.engine.linear import cpu_has_bf16
 from tracegym.engine.sampler.folding import for_sampling
 from tracegym.engine.sampler.model import HFModel
 from tracegym.trainers.network import head
+from tracegym.trainers.network.budget import TreeBudget
 from tracegym.trainers.policy import Policy, per_token
 from tracegym.trainers.trees import Example
 
@@ -43,7 +46,7 @@ def test_logits_are_computed_only_where_there_is_a_loss_and_a_chunk_at_a_time(mo
 
 def test_a_long_shared_prompt_is_not_computed_again_for_each_branch():
     policy = Policy(HFModel(*tiny.network(num_hidden_layers=12), name="hf:deep"), SFTSettings())
-    policy.tree_tokens = 400
+    policy.budget = replace(policy.budget, most=400)
     [tree] = policy.pack(rollouts("appended", count=8, system=500))
     passes = []
     for layer in policy.network.model.layers:
@@ -54,7 +57,7 @@ def test_a_long_shared_prompt_is_not_computed_again_for_each_branch():
 
 def test_more_than_the_usual_memory_is_taken_only_behind_a_long_prompt():
     policy = Policy(tiny.model(), SFTSettings())
-    policy._usual_tokens, policy.tree_tokens = 500, 4000
+    policy.budget = TreeBudget(most=4000, usual=500)
 
     def sizes(prompt):
         trees = policy.pack([Example([1] * prompt + [2 + at] * 100, [0]) for at in range(16)])

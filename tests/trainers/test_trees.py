@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ def rollouts(history, seed=0, count=4, system=12):
 
 def both_gradients(architecture, device, examples, lora_rank=0, tree_tokens=None):
     policy = Policy(tiny.model(architecture, device), SFTSettings(lora_rank=lora_rank))
-    policy.tree_tokens = tree_tokens or policy.tree_tokens
+    policy.budget = replace(policy.budget, most=tree_tokens or policy.budget.most)
     tiny.nudge(policy.network)
     plain, _ = tiny.network(architecture, device)
     if lora_rank:
@@ -93,7 +94,7 @@ def test_a_path_past_the_budget_is_recomputed_in_the_backward_pass_without_dropo
     [tree] = policy.pack(rollouts("appended", count=1))
     expected = policy.logprobs(tree)
     policy.network.transformer.h[0].ln_1.register_forward_hook(lambda *_: passes.append(1))
-    policy.tree_tokens = 8
+    policy.budget = replace(policy.budget, most=8)
     found = policy.logprobs(tree)
     found.sum().backward()
     assert torch.allclose(found, expected)

@@ -9,6 +9,7 @@ from tracegym.core.errors import LimitError
 from tracegym.core.protocols import Model
 from tracegym.core.trajectory import Request, Sampling, Step, Tokens, Usage
 from tracegym.engine.constraints import Constraints
+from tracegym.engine.dimensions import context_of
 
 _DEFAULT_MAX_TOKENS = 1024
 
@@ -82,16 +83,6 @@ def settle(request: Request, own: Any) -> Sampling:
         if own.do_sample:
             settled |= {"top_k": sampling.top_k or own.top_k, "top_p": sampling.top_p or own.top_p}
     return sampling.model_copy(update=settled)
-
-
-def context_of(config: Any) -> int:
-    """The most tokens that a model with this config takes."""
-    config = config.get_text_config()
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        # Past this length the rotations change, for every sequence in the pass and not for cached keys.
-        return int(rope["original_max_position_embeddings"])
-    return getattr(config, "max_position_embeddings", None) or 1 << 20
 
 
 def unheld(matcher: Any) -> LimitError:

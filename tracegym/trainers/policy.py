@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tracegym.core.settings import DAggerSettings, SFTSettings, TrainSettings
+from tracegym.core.settings import DAggerSettings, GRPOSettings, SFTSettings, TrainSettings
 from tracegym.core.system.progress import note
 from tracegym.engine.networks import best_device, needs_rounding
 from tracegym.engine.resources import Cores, free_bytes
@@ -31,8 +31,6 @@ from tracegym.trainers.network.lora import add_lora
 from tracegym.trainers.trees import Example, Tree, pack
 
 T = TypeVar("T")
-#: The lengths of the two passes by which activations are measured.
-_PROBES = (32, 64)
 #: The longest that a first tree waits for the sampler. A later one waits as long as the last one took.
 _FIRST_TURN_SECONDS = 2.0
 
@@ -92,25 +90,7 @@ class Policy:
             self.kernel = best_kernel(self.network, dtype, cudnn=not settings.deterministic)
             if not settings.deterministic and settings.parallel != "fsdp":
                 use_delta_kernels(self.network, dtype)
-        fixed, each = self._measure()
-        free = free_bytes(device)
-        if settings.deterministic:  # how a batch is cut moves the last bits, and free memory varies
-            free = 0 if device.type != "cuda" else torch.cuda.mem_get_info(device)[1] * 7 // 8 - self._held()
-        # The gradient and AdamW's two moments are yet to be made, and so may a reference be.
-        copies = 3 + (self.lora is None and self._reference is None and getattr(settings, "beta", 0) > 0)
-        free -= fixed + copies * sum(_local(weight).nbytes for weight in self.parameters())
-        lean = (
-            self.lora is not None
-            and self._plain_head
-            and not model.cannot_branch
-            and settings.parallel != "fsdp"
-        )
-        #: The most nodes whose activations are all kept. A larger tree has some layers computed again.
-        self.tree_tokens = budget.tokens_in(
-            budget.activation_bytes(free, device.type == "cuda", lean), each, len(self._layers)
-        )
-        usual = budget.tokens_in(budget.CPU_ACTIVATION_BYTES, each, len(self._layers))
-        self._usual_tokens = self.tree_tokens if device.type == "cuda" else usual
+        self.budget = self._tree_budget()
         if model.cannot_branch and self._leads:
             note(f"This architecture cannot branch ({model.cannot_branch}), so it gets one sequence a row.")
 
@@ -191,7 +171,7 @@ class Policy:
     def pack(self, examples: Sequence[Example]) -> list[Tree]:
         """A cut computes a prefix again, and a tree past the budget some of its layers. Weighs the two."""
         shortest = min((len(each.prompt) for each in examples), default=0)
-        kept = min(self.tree_tokens, max(self._usual_tokens, budget.PROMPTS_KEPT * shortest))
+        kept = self.budget.kept(shortest)
         budgets = [kept]
         if self.network.supports_gradient_checkpointing and self._plain_head:
             budgets.append(kept * budget.stretch(len(self._layers)))
@@ -215,7 +195,7 @@ class Policy:
 
     def _recomputed(self, tree: Tree) -> float:
         """The share of layers whose activations do not fit the budget."""
-        kept = min(self.tree_tokens, tree.kept_tokens or self.tree_tokens)
+        kept = min(self.budget.most, tree.kept_tokens or self.budget.most)
         if len(tree.trie) <= kept or not self.network.supports_gradient_checkpointing:
             return 0.0
         return budget.recomputed_share(len(tree.trie), kept)
@@ -263,8 +243,22 @@ class Policy:
             else:
                 yield from [None] * len(each.completion)
 
-    def _measure(self) -> tuple[int, int]:
-        """The bytes that a pass keeps for its gradient whatever its length, and those for each token."""
+    def _tree_budget(self) -> budget.TreeBudget:
+        activations, device = self._measure(), self.network.device
+        on_gpu, networks = device.type == "cuda", filter(None, (self.network, self._reference))
+        memory = budget.Memory(
+            on_gpu,
+            total=torch.cuda.mem_get_info(device)[1] if on_gpu else 0,
+            free=free_bytes(device),
+            weights=sum(_local(each).nbytes for network in networks for each in network.parameters()),
+            trained=sum(_local(each).nbytes for each in self.parameters()),
+        )
+        has_kl = isinstance(self.settings, GRPOSettings) and self.settings.beta > 0
+        to_copy = has_kl and self.lora is None and self._reference is None
+        return budget.tree_budget(self.settings, memory, activations, reference_to_copy=to_copy)
+
+    def _measure(self) -> budget.Activations:
+        """From the tensors that two short passes save for their gradients."""
         found, storages = [], dict[int, torch.UntypedStorage]()
 
         def note_storage(tensor: Tensor) -> Tensor:
@@ -272,7 +266,7 @@ class Policy:
             storages[id(storage)] = storage
             return tensor.detach()
 
-        for length in _PROBES:
+        for length in budget.PROBE_LENGTHS:
             with torch.autograd.graph.saved_tensors_hooks(note_storage, lambda tensor: tensor):
                 tree = Tree([Example([1], [2] * length)])
                 logprobs = self._through(self.network, partial(self._logprobs, self.network, tree, 1.0))
@@ -284,12 +278,11 @@ class Policy:
                 logprobs.sum().backward()
                 self.network.zero_grad()
         self.tokens_computed = 0
-        each = (found[1] - found[0]) // (_PROBES[1] - _PROBES[0])
-        return max(found[0] - each * _PROBES[0], 0), each
-
-    def _held(self) -> int:
-        networks = filter(None, (self.network, self._reference))
-        return sum(_local(each).nbytes for network in networks for each in network.parameters())
+        each = budget.bytes_per_token(*found)
+        fixed = max(found[0] - each * budget.PROBE_LENGTHS[0], 0)
+        return budget.Activations(
+            fixed, each, len(self._layers), self._plain_head and not self.model.cannot_branch
+        )
 
 
 def _local(weight: Tensor) -> Tensor:

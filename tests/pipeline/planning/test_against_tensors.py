@@ -1,6 +1,7 @@
 """The formulas, against the bytes of the tensors that real networks make."""
 
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -72,7 +73,7 @@ def test_a_pass_holds_what_is_planned(architecture, rank, held, compute, fused, 
     )
     shape, tokens = shape_of(network), 768
     policy = Policy(HFModel(network.to(held), tokenizer, "hf:tiny"), TrainSettings(lora_rank=rank), compute)
-    policy.tree_tokens = 1 if recomputed else tokens
+    policy.budget = replace(policy.budget, most=1 if recomputed else tokens)
     with Peak() as peak:
         policy.logprobs(Tree([Example([1], [2] * tokens)])).sum().backward()
     planned = Pass(shape, tokens, tokens, "cpu", compute.itemsize, held.itemsize, rank, fused).peak(
@@ -88,7 +89,7 @@ def test_a_tree_of_the_budgets_size_takes_about_the_budget(architecture):
     )
     shape = shape_of(network)
     policy, room = Policy(HFModel(network, tokenizer, "hf:tiny"), TrainSettings(lora_rank=4)), 64 << 20
-    _, each = policy._measure()
+    each = policy._measure().each_token
     planned = Pass(shape, 1, 1, "cpu", 4, 4, 4, linear.suits(torch.ones(1))).token_bytes
     assert planned == pytest.approx(each, rel=0.1)
     tokens = budget.tokens_in(room, each, 4)

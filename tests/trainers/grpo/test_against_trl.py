@@ -1,6 +1,7 @@
 """TRL's GRPOTrainer is the oracle for advantages, the loss and its gradient."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -100,7 +101,7 @@ def test_the_loss_and_gradient_match_trl_with_clipping_active(loss_type, beta, d
     )
     policy = Policy(tiny.model("qwen3", device), settings)
     policy.fix_reference()
-    policy.tree_tokens = 60
+    policy.budget = replace(policy.budget, most=60)
     tiny.nudge(policy.network)
     sampler, _ = tiny.network("qwen3", device)
     tiny.nudge(sampler)

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -84,7 +85,7 @@ def test_a_step_past_the_limit_is_dropped_and_counted_and_nothing_left_is_an_err
 
 def test_the_loss_is_the_mean_over_the_reply_tokens_of_a_batch_that_spans_trees():
     policy, (plain, _) = Policy(tiny.model(), SFTSettings()), tiny.network()
-    policy.tree_tokens = 50
+    policy.budget = replace(policy.budget, most=50)
     batch = [two_turns(), two_turns(between=[user("Go on.")])]
     examples = [each for group in tokenise(batch, policy.model.chat, 1000).groups for each in group]
     assert len(policy.pack(examples)) > 1

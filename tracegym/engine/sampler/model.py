@@ -10,10 +10,12 @@ import torch
 
 from tracegym.core.errors import InputError
 from tracegym.core.trajectory import Request, Step
+from tracegym.engine.dimensions import Recurrence, heads_of, layer_config
 from tracegym.engine.linear import use_fast_linears
 from tracegym.engine.networks import best_device, compute_dtype, load_weights
 from tracegym.engine.norms import use_fast_norms
 from tracegym.engine.resources import free_bytes
+from tracegym.engine.sampler.capacity import Capacity, capacity_for
 from tracegym.engine.sampler.folding import for_sampling
 from tracegym.engine.sampler.generation import Generation, Rule
 from tracegym.engine.sampler.padded_decoder import PaddedDecoder
@@ -23,10 +25,6 @@ from tracegym.engine.tokens import TokenModel, settle, unheld
 from tracegym.engine.tree.branching import best_kernel, use_trees
 from tracegym.engine.tree.cache import PrefixCache
 from tracegym.engine.tree.delta import delta_layers
-
-CPU_CACHE_BYTES = 640 << 20
-#: How many recurrent states the cache holds. A reply takes two.
-MIN_STATES, MAX_STATES = 4, 256
 
 
 def load(name: str) -> "HFModel":
@@ -131,38 +129,34 @@ class HFModel(TokenModel):
 
     def _decoder(self) -> Decoder:
         network = for_sampling(self.network, self._cpu_dtype)
-        free, on_gpu = free_bytes(self.network.device), self.network.device.type == "cuda"
-        room = free // 2 if on_gpu else CPU_CACHE_BYTES
+        capacity = self._capacity()
         if self.cannot_branch:
-            return PaddedDecoder(network, self._tokens_in(room))
-        slots = 0
-        if state := sum(map(_state_bytes, delta_layers(self.network))):
-            room //= 2
-            slots = min(max(max(room, free // 8) // state, MIN_STATES), MAX_STATES)
-        cache, kernel = (
-            PrefixCache(self._tokens_in(room), slots),
-            best_kernel(network, network.dtype, cudnn=False),
-        )
-        return TreeDecoder(network, cache, self._drafter, self._tokens_in(free // 4), kernel)
+            return PaddedDecoder(network, capacity.tokens)
+        cache = PrefixCache(capacity.tokens, capacity.slots)
+        kernel = best_kernel(network, network.dtype, cudnn=False)
+        return TreeDecoder(network, cache, self._drafter, capacity.most_tokens, kernel)
 
-    def _tokens_in(self, budget: int) -> int:
-        config = self.network.config.get_text_config()
-        varied, count = getattr(config, "is_heterogeneous", False), config.num_hidden_layers
-        kinds = getattr(config, "layer_types", None) or [None] * count
-        attending = [at for at in range(count) if kinds[at] != "linear_attention"]
-        widths = [_key_width(config.per_layer_config[at] if varied else config) for at in attending]
-        each = max(2 * sum(widths) * self.network.dtype.itemsize, 1)
-        return self._cache_tokens or int(min(max(budget // each, 4096), 1 << 19))
+    def _capacity(self) -> Capacity:
+        device = self.network.device
+        state = 0 if self.cannot_branch else sum(map(_state_bytes, delta_layers(self.network)))
+        found = capacity_for(
+            free_bytes(device), _token_bytes(self.network), state, on_gpu=device.type == "cuda"
+        )
+        return Capacity(self._cache_tokens, self._cache_tokens, found.slots) if self._cache_tokens else found
+
+
+def _token_bytes(network: Any) -> int:
+    """Of a token's keys and values in all attention layers."""
+    config = network.config.get_text_config()
+    count = config.num_hidden_layers
+    kinds = getattr(config, "layer_types", None) or [None] * count
+    layers = [heads_of(layer_config(config, at)) for at in range(count) if kinds[at] != "linear_attention"]
+    return int(2 * sum(heads.keys * heads.size for heads in layers) * network.dtype.itemsize)
 
 
 def _state_bytes(layer: Any) -> int:
-    return int(4 * (layer.value_dim * layer.head_k_dim + layer.conv_dim * layer.conv1d.kernel_size[0]))
-
-
-def _key_width(layer: Any) -> int:
-    heads = getattr(layer, "num_attention_heads", 1)
-    head = getattr(layer, "head_dim", None) or layer.hidden_size // heads
-    return int((getattr(layer, "num_key_value_heads", None) or heads) * head)
+    kernel = layer.conv1d.kernel_size[0]
+    return Recurrence(layer.num_v_heads, layer.head_k_dim, layer.head_v_dim, layer.conv_dim, kernel).state(4)
 
 
 def _refuse_unsupported(request: Request) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tracegym.engine.sampler.capacity import least_tokens
 from tracegym.engine.sampler.generation import Generation, sample
 from tracegym.engine.tree.attention import Kernel, TreeLayout
 from tracegym.engine.tree.cache import PrefixCache, Writer
@@ -246,8 +247,7 @@ class TreeDecoder:
             self._capacity, self._evicted = min(self._most, 2 * self._capacity), False
         longest = max(len(generation.prompt) for generation in waiting)
         self._capacity = max(self._capacity, min(self._most, _LONG_ONES * longest))
-        # A prompt that fills the cache by itself still needs room for the replies that share it.
-        cache.capacity = max(self._capacity, min(2 * longest, longest * 4 // 3 + 2 * self._max_tokens))
+        cache.capacity = max(self._capacity, least_tokens(longest, self._max_tokens))
         if len(cache.trie) + min(self._max_tokens, cache.capacity // 4) > cache.capacity:
             waiting, known = self._fitting(waiting), {}
             cache.evict([generation.tokens for generation in waiting])

@@ -10,6 +10,7 @@ from transformers import AttentionInterface
 
 from tracegym.core.errors import TracegymError, describe
 from tracegym.core.system.progress import note
+from tracegym.engine.dimensions import heads_of, layer_config
 from tracegym.engine.tree import delta
 from tracegym.engine.tree.attention import Kernel, TreeLayout
 from tracegym.engine.tree.cache import PrefixCache, Writer
@@ -98,13 +99,9 @@ def _probe(network: Any, tokens: list[int], positions: list[int], **extra: Any) 
 
 def best_kernel(network: Any, dtype: torch.dtype, *, cudnn: bool) -> Kernel:
     """The fastest attention that works for this network's heads. cuDNN pays only in training."""
-    config = network.config.get_text_config()
     if network.device.type != "cuda" or dtype != torch.bfloat16:
         return "blocks"
-    config = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
-    heads = getattr(config, "num_attention_heads", 1)
-    groups = getattr(config, "num_key_value_heads", None) or heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    heads, groups, size = heads_of(layer_config(network.config.get_text_config(), 0))
     works = partial(kernel_works, heads=heads, groups=groups, size=size, device=network.device)
     if not works("flash"):
         return "blocks"

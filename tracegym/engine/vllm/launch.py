@@ -20,25 +20,24 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tracegym.core.errors import InfraError, InputError
-from tracegym.core.settings import RoundSettings
+from tracegym.core.settings import RoundSettings, SamplerSettings
 from tracegym.core.system.keeper import command_line
 from tracegym.core.system.launcher import launched
 from tracegym.core.system.progress import note
 from tracegym.core.system.threads import wait
-from tracegym.engine.tokens import context_of
+from tracegym.engine.dimensions import context_of
 from tracegym.engine.vllm.addresses import KEY_VARIABLE
 from tracegym.engine.vllm.checks import command_words, program_of
 from tracegym.engine.vllm.client import Server
 from tracegym.engine.vllm.model import read_model
 from tracegym.engine.vllm.probes import WEIGHT_TRANSFER, served_rank
-from tracegym.pipeline.agents import AgentSettings
 
 #: With these, the server would take itself for one of the trainer's ranks.
 _OF_RANKS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "ROLE_RANK")
 _OF_RENDEZVOUS = ("MASTER_", "TORCHELASTIC_")
 _SLEEP = "--enable-sleep-mode"
 #: With no trainer beside it, a model whose weights take more of a GPU than this gets nearly all of it.
-LARGE_SHARE = 0.3
+_LARGE_SHARE = 0.3
 #: A start may include a download, so it is given up only when its log has been still for this long.
 _STILL_SECONDS = 1800
 _STOP_SECONDS = 20
@@ -59,10 +58,10 @@ class Launch:
         return flags[-1:] == [_SLEEP] and "VLLM_SERVER_DEV_MODE" in self.variables
 
 
-def launch_for(name: str, weights: str, settings: AgentSettings, training: RoundSettings | None) -> Launch:
+def launch_for(name: str, weights: str, settings: SamplerSettings, training: RoundSettings | None) -> Launch:
     config = read_model(name)[1]
-    large = bool(torch.cuda.device_count()) and not training and _is_large(config)
-    memory = settings.vllm_memory or (0.9 if settings.vllm_gpus or large else 0.4)
+    alone = bool(torch.cuda.device_count()) and not training
+    memory = memory_share(settings, _weights_share(config) if alone else 0.0)
     flags = ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
     flags += ["--structured-outputs-config.backend", "guidance", "--gpu-memory-utilization", str(memory)]
     flags += ["--tensor-parallel-size", str(settings.vllm_gpus or 1)]
@@ -104,14 +103,19 @@ def launch_for(name: str, weights: str, settings: AgentSettings, training: Round
     return Launch([*words, "--host", "127.0.0.1", "--port", str(port)], f"http://127.0.0.1:{port}", variables)
 
 
-def _is_large(config: Any) -> bool:
-    """Whether its weights would take most of the share that leaves room for another model."""
+def memory_share(settings: SamplerSettings, weights_share: float) -> float:
+    """The server's share of each GPU, given that of its weights alone. Beside a trainer, give 0 for those."""
+    return settings.vllm_memory or (0.9 if settings.vllm_gpus or weights_share > _LARGE_SHARE else 0.4)
+
+
+def _weights_share(config: Any) -> float:
+    """The share of a GPU that the model's weights take in bf16."""
     with torch.device("meta"):
         parameters: int = AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
-    return 2 * parameters > LARGE_SHARE * int(torch.cuda.get_device_properties(0).total_memory)
+    return 2 * parameters / int(torch.cuda.get_device_properties(0).total_memory)
 
 
-def devices_for(settings: AgentSettings, training: RoundSettings | None) -> list[str]:
+def devices_for(settings: SamplerSettings, training: RoundSettings | None) -> list[str]:
     """The server's GPUs, as CUDA_VISIBLE_DEVICES names them. There are none on a machine that has none."""
     count = torch.cuda.device_count()
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")

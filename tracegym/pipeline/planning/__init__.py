@@ -1,1 +1,1 @@
-"""`plan`: the memory that a recipe needs, from its model's config alone."""
+"""Estimates the memory that a recipe needs. Others import `plan.plan` and the nouns of `report`."""

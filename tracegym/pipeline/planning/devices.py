@@ -68,9 +68,8 @@ def named(text: str) -> Device:
     count, name = (int(counted[1]), counted[2]) if counted else (None, text)
     key = _plain(name)
     if count != 0:
-        if (size := re.fullmatch(r"(\d{1,5}(?:\.\d+)?)\s*(GB?|GIB)", name.strip().upper())) and float(
-            size[1]
-        ):
+        size = re.fullmatch(r"(\d{1,5}(?:\.\d+)?)\s*(GB?|GIB)", name.strip().upper())
+        if size and float(size[1]):
             unit, each = ("GiB", 1 << 30) if size[2] == "GIB" else ("GB", 10**9)
             return Device(f"{size[1]}{unit}", "cuda", int(float(size[1]) * each), count=count)
         for card, gigabytes in CARDS.items():

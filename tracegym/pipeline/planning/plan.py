@@ -42,10 +42,8 @@ def plan(
     device = devices.this_machine() if gpu is None else devices.named(gpu)
     estimate = stages.Estimate(recipe, found := shape.read_shape(name), device)
     needs, problems = list(estimate.needs()), estimate.problems()
-    context, rollouts = (
-        estimate.context(recipe.grpo or recipe.dagger or recipe.eval),
-        recipe.grpo.rollouts if recipe.grpo else 1,
-    )
+    context = estimate.context(recipe.grpo or recipe.dagger or recipe.eval)
+    rollouts = recipe.grpo.rollouts if recipe.grpo else 1
     one = sampling.sequence_bytes(found, context, 2 if device.bf16 else 4)
     return Plan(
         model=name,

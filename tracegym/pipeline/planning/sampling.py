@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from tracegym.engine.sampler.capacity import capacity_for, least_tokens
 from tracegym.engine.sampler.folding import MAX_FOLDED_BYTES
-from tracegym.engine.sampler.model import CPU_CACHE_BYTES, MAX_STATES, MIN_STATES
 from tracegym.engine.sampler.padded_decoder import MAX_ROWS
 from tracegym.engine.sampler.tree_decoder import MAX_LOGITS, MAX_TOKENS
 from tracegym.engine.tree.chunks import SLAB_TOKENS
@@ -38,30 +38,27 @@ def folded_bytes(shape: Shape, device: Device, itemsize: int) -> int:
 def in_process(
     shape: Shape, device: Device, itemsize: int, tokens: int, sequences: int, free: int
 ) -> dict[str, Any]:
-    """The cache takes half of a GPU's `free` memory, or a fixed amount on CPU, and at least one sequence."""
+    """The cache takes its share of the `free` memory, and holds at least one sequence."""
     # The tree's cache keeps the keys that a window has left behind, since another branch may need them.
     recurrent, kind = shape.kinds.get("recurrent", 0), "gpu" if device.kind == "cuda" else "cpu"
     layer = 2 * shape.kv_heads * shape.head_size * itemsize
     each, rule = max((len(shape.layers) - recurrent) * layer, 1), shape.recurrence if shape.branches else None
-    room = (free // 2 if kind == "gpu" else CPU_CACHE_BYTES) // (2 if rule else 1)
-    capacity = min(max(room // each, 4096), 1 << 19)
+    state = recurrent * rule.state(4) if rule else 0
+    capacity, _, slots = capacity_for(free, each, state, on_gpu=kind == "gpu")
     if shape.branches:
-        held = min(max(capacity, min(2 * tokens, tokens * 4 // 3 + 2 * MAX_TOKENS[kind])), tokens * sequences)
+        held = min(max(capacity, least_tokens(tokens, MAX_TOKENS[kind])), tokens * sequences)
         fed = min(MAX_TOKENS[kind], held)
         masks = fed * tokens * itemsize * shape.heads // shape.kv_heads
         working = fed * _working(shape, itemsize) + 4 * MAX_LOGITS * shape.vocabulary
         working += layer * min(held, MAX_KEYS) if kind == "gpu" else masks
         rows, cache = held // tokens, held * each
         if rule:
-            slots = min(max(max(room, free // 8) // (recurrent * rule.state(4)), MIN_STATES), MAX_STATES)
             rows, slots = min(rows, slots // 2), min(slots, 3 * sequences)
             cache += slots * recurrent * rule.state(itemsize)
             working += min(fed, SLAB_TOKENS[kind]) * rule.terms // 2
     else:  # whole prompts go in at once, and a batch that runs out of memory is halved
-        rows, one = (
-            max(min(MAX_ROWS, sequences, capacity // tokens), 1),
-            sequence_bytes(shape, tokens, itemsize),
-        )
+        rows = max(min(MAX_ROWS, sequences, capacity // tokens), 1)
+        one = sequence_bytes(shape, tokens, itemsize)
         prefill = tokens * _working(shape, itemsize)
         prefill += tokens * shape.recurrence.terms // 2 if shape.recurrence else 0
         while rows > 1 and rows * (one + prefill + tokens**2 * (1 + itemsize)) > free * 0.9:

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tracegym.core.checkpoint import locate_model
 from tracegym.core.errors import InputError
-from tracegym.engine.tokens import context_of
+from tracegym.engine.dimensions import Recurrence, context_of, heads_of
 from tracegym.engine.tree.branching import obstacle
 
 _KINDS = {"full_attention": "full", "sliding_attention": "sliding", "chunked_attention": "sliding"}
@@ -31,27 +31,6 @@ class Layer:
     @property
     def linear_parameters(self) -> int:
         return sum(inputs * outputs for inputs, outputs in self.linears)
-
-
-@dataclass(frozen=True)
-class Recurrence:
-    """A gated delta rule, with a state of key x value numbers for each head, after a short convolution."""
-
-    heads: int
-    key: int
-    value: int
-    channels: int
-    kernel: int
-
-    def state(self, itemsize: int) -> int:
-        """The bytes that one layer carries from token to token."""
-        return 4 * self.heads * self.key * self.value + itemsize * self.channels * self.kernel
-
-    @property
-    def terms(self) -> int:
-        """The bytes of a token's fp32 terms while its slab is computed, for chunks of 64."""
-        each = 4 * self.key + 6 * self.value + 8 * 64 + 2 * self.key * self.value // 64
-        return 4 * (self.heads * each + 4 * self.channels)
 
 
 @dataclass(frozen=True)
@@ -110,8 +89,8 @@ def shape_of(network: Any) -> Shape:
     def get(*names: str) -> Any:
         return next(filter(None, (getattr(config, name, None) for name in names)), None)
 
-    hidden, count, heads = config.hidden_size, config.num_hidden_layers, get("num_attention_heads") or 1
-    kv_heads, size = get("num_key_value_heads") or heads, get("head_dim") or hidden // heads
+    hidden, count = config.hidden_size, config.num_hidden_layers
+    heads, kv_heads, size = heads_of(config)
     window = get("sliding_window", "attention_chunk_size")
     usual = "sliding_attention" if window else "full_attention" if get("num_attention_heads") else "recurrent"
     types = get("layer_types") or [usual] * count

@@ -7,7 +7,7 @@ from typing import Any
 from tracegym.core.noun import Settings
 from tracegym.core.settings import RoundSettings, SFTSettings, TrainSettings
 from tracegym.core.specs import full_model_spec
-from tracegym.engine.vllm.launch import LARGE_SHARE
+from tracegym.engine.vllm.launch import memory_share
 from tracegym.pipeline.agents import AgentSettings
 from tracegym.pipeline.planning import sampling
 from tracegym.pipeline.planning.devices import Device
@@ -155,9 +155,10 @@ class Estimate:
             )
 
     def _share(self, episodes: AgentSettings, *, training: bool = True) -> int:
-        large = not training and 2 * self.shape.parameters > LARGE_SHARE * self.device.memory
-        share = episodes.vllm_memory or (0.9 if episodes.vllm_gpus or large else 0.4)
-        return int(share * self.device.memory) if self.device.kind == "cuda" else 0
+        if self.device.kind != "cuda":
+            return 0
+        weights = 0 if training else 2 * self.shape.parameters / max(self.device.memory, 1)
+        return int(memory_share(episodes, weights) * self.device.memory)
 
     def _room(self, settings: TrainSettings) -> int:
         """With no GPU, the processes divide the machine's memory."""

@@ -51,8 +51,8 @@ class Pass:
     @property
     def token_bytes(self) -> int:
         """What each further token keeps, as the trainer measures it on short passes."""
-        short, long = (replace(self, nodes=count, depth=count) for count in (32, 64))
-        each = sum(long.kept(layer) - short.kept(layer) for layer in self.shape.layers) // 32
+        passes = (replace(self, nodes=count, depth=count) for count in budget.PROBE_LENGTHS)
+        each = budget.bytes_per_token(*(sum(map(probe.kept, self.shape.layers)) for probe in passes))
         return each + (0 if self.shape.plain_head else 8 * self.shape.vocabulary)
 
     def kept(self, layer: Layer) -> int:
@@ -214,17 +214,14 @@ class Trainer:
         return self.compute * self._gathered if self.shards > 1 else self.casts
 
     def _kept_tokens(self, prompt: int) -> int:
-        on_gpu, free = self.device.kind == "cuda", max(self.room - self.weights - overhead(self.device, 0), 0)
-        if self.settings.deterministic:
-            free = self.device.memory * 7 // 8 - self.weights if on_gpu else 0
-        free -= self.casts + 12 * self.trained // self.shards
-        shape = self.shape
-        lean = bool(self.settings.lora_rank) and shape.plain_head and shape.branches and self.shards == 1
-        most, usual = (
-            budget.tokens_in(room, self._pass(1, 1).token_bytes, len(self.shape.layers))
-            for room in (budget.activation_bytes(free, on_gpu, lean), budget.CPU_ACTIVATION_BYTES)
+        shape, device = self.shape, self.device
+        free = max(self.room - self.weights - overhead(device, 0), 0)
+        trained = 4 * self.trained // self.shards
+        memory = budget.Memory(device.kind == "cuda", device.memory, free, self.weights, trained)
+        activations = budget.Activations(
+            self.casts, self._pass(1, 1).token_bytes, len(shape.layers), shape.plain_head and shape.branches
         )
-        return most if on_gpu else min(most, max(usual, budget.PROMPTS_KEPT * prompt))
+        return budget.tree_budget(self.settings, memory, activations).kept(prompt)
 
     def _pass(self, nodes: int, depth: int) -> Pass:
         rank = self.settings.lora_rank

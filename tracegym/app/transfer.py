@@ -28,7 +28,7 @@ from tracegym.core.trajectory import SPLITS, Status, Trajectory
 from tracegym.pipeline.destinations import check_folder
 from tracegym.recorders.catalogue import catalogue_of
 from tracegym.recorders.formats import BUILT_IN, files
-from tracegym.recorders.formats.importing import Import, Imported, Losses, Stage, Target
+from tracegym.recorders.formats.importing import Import, Imported, Losses, Staging, TargetStore
 from tracegym.recorders.redaction import Redactor
 from tracegym.recorders.summary import check_filters
 from tracegym.recorders.traces import Traces, open_traces
@@ -36,51 +36,6 @@ from tracegym.recorders.traces import Traces, open_traces
 Location = str | os.PathLike[str]
 #: What a terminal acts on, some programs take for a line's end, or UTF-8 cannot spell.
 _ESCAPED = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-__all__ = ["export_traces", "import_traces"]
-
-
-def _usable() -> dict[str, object]:
-    """Other packages' formats come first: one of them may be a special case of a built-in one."""
-    found = {}
-    for name in dict.fromkeys([*(n for n in registry().entries("format") if n not in BUILT_IN), *BUILT_IN]):
-        try:
-            found[name] = registry().create("format", name)
-        except InputError as error:
-            warn(str(error))
-    return found
-
-
-def readers(name: str | None) -> dict[str, ReadsTraces]:
-    """The format with this name, or else all that can read, in the order in which they are asked."""
-    if name is None:
-        return {each: format for each, format in _usable().items() if isinstance(format, ReadsTraces)}
-    if not isinstance(format := registry().create("format", name), ReadsTraces):
-        known = ", ".join(readers(None))
-        raise InputError(f"The format {name!r} only exports. Leave out --format, or choose from {known}.")
-    return {name: format}
-
-
-def writer(name: str) -> WritesTraces:
-    if not isinstance(format := registry().create("format", name), WritesTraces):
-        known = ", ".join(each for each, other in _usable().items() if isinstance(other, WritesTraces))
-        raise InputError(f"The format {name!r} only imports. Choose from {known}.")
-    return format
-
-
-def redaction(redact: bool, patterns: str | Sequence[str]) -> Callable[[Trajectory], Trajectory] | None:
-    """A pattern alone turns it on too."""
-    patterns = [patterns] if isinstance(patterns, str) else list(patterns)
-    return partial(_redacted, Redactor(patterns)) if redact or patterns else None
-
-
-def _redacted(redactor: Redactor, run: Trajectory) -> Trajectory:
-    """Only a recording has a random id. Any other may be a hash of its text, and confirm a guess at that."""
-    clean = redactor.trajectory(run)
-    if (run.origin == "recorded" and not is_rollout(run)) or clean == run:
-        return clean
-    if (task := clean.task) and task.recorded_in:
-        task = task.model_copy(update={"recorded_in": redactor.key.keyed(task.recorded_in)})
-    return clean.model_copy(update={"id": redactor.key.keyed(clean.id), "task": task})
 
 
 def import_traces(
@@ -106,15 +61,15 @@ def import_traces(
         raise InputError("There is nothing to import. Give one file or more.")
     if not 0 < max_record_mb <= 1 << 20:
         raise InputError(f"The limit on a record is {max_record_mb} MiB. Give a number above 0.")
-    formats, change, target = readers(format), redaction(redact, redact_pattern), _checked(store)
+    formats, change, target = _readers(format), _redaction(redact, redact_pattern), _checked(store)
     for name in names:
         if os.path.realpath(name) == str(target):  # opening it would drop this process's locks on it
             raise InputError(f"{name} is the store itself. Give the files to import, and then --store.")
         files.check(name)
     try:
-        with closing(Stage()) as stage:
+        with closing(Staging()) as staging:
             most = int(max_record_mb * 2**20)
-            job = Import(stage, formats, forced=bool(format), skip_bad=skip_bad, most=most, change=change)
+            job = Import(staging, formats, forced=bool(format), skip_bad=skip_bad, most=most, change=change)
             for name in names:
                 job.read(name)
             return job.finish(target)
@@ -123,19 +78,6 @@ def import_traces(
             f"The folder for temporary files cannot hold the import: {error}. Nothing was imported. "
             "Set TMPDIR to a folder with more room."
         ) from error
-
-
-def _checked(store: Location) -> Path:
-    """The store's path, if it can be written. A new one is not made yet."""
-    name = os.fspath(store)
-    if name.startswith("jsonl:") or (name.lower().endswith(".jsonl") and not name.startswith("sqlite:")):
-        raise InputError(f"{name} names a JSONL trace. Import into a store, such as --store traces.db.")
-    path = Path(os.path.realpath(os.path.expanduser(name.removeprefix("sqlite:"))))  # noqa: PTH111
-    if not path.exists():
-        check_folder(path.parent, flag="--store")
-        return path
-    with Target(path) as target, target.writing():
-        return path
 
 
 class Exported(Noun):
@@ -166,7 +108,7 @@ def export_traces(
 
     As in `traces list`, `limit` and `offset` count from the newest run. With `array` it is one JSON array.
     """
-    plugin, change = writer(format), redaction(redact, redact_pattern)
+    plugin, change = _writer(format), _redaction(redact, redact_pattern)
     check_filters(status, limit, offset)
     if split not in (None, *SPLITS):
         raise InputError(f"There is no split {split!r}. Choose from {', '.join(SPLITS)}.")
@@ -190,6 +132,63 @@ def export_traces(
                 records += 1
         file.write("]\n" * array)
     return Exported(trajectories=runs, records=records, left_out=lost)
+
+
+def _readers(name: str | None) -> dict[str, ReadsTraces]:
+    """The format with this name, or else all that can read, in the order in which they are asked."""
+    if name is None:
+        return {each: format for each, format in _usable().items() if isinstance(format, ReadsTraces)}
+    if not isinstance(format := registry().create("format", name), ReadsTraces):
+        known = ", ".join(_readers(None))
+        raise InputError(f"The format {name!r} only exports. Leave out --format, or choose from {known}.")
+    return {name: format}
+
+
+def _writer(name: str) -> WritesTraces:
+    if not isinstance(format := registry().create("format", name), WritesTraces):
+        known = ", ".join(each for each, other in _usable().items() if isinstance(other, WritesTraces))
+        raise InputError(f"The format {name!r} only imports. Choose from {known}.")
+    return format
+
+
+def _usable() -> dict[str, object]:
+    """Other packages' formats come first: one of them may be a special case of a built-in one."""
+    found = {}
+    for name in dict.fromkeys([*(n for n in registry().entries("format") if n not in BUILT_IN), *BUILT_IN]):
+        try:
+            found[name] = registry().create("format", name)
+        except InputError as error:
+            warn(str(error))
+    return found
+
+
+def _redaction(redact: bool, patterns: str | Sequence[str]) -> Callable[[Trajectory], Trajectory] | None:
+    """A pattern alone turns it on too."""
+    patterns = [patterns] if isinstance(patterns, str) else list(patterns)
+    return partial(_redacted, Redactor(patterns)) if redact or patterns else None
+
+
+def _redacted(redactor: Redactor, run: Trajectory) -> Trajectory:
+    """Only a recording has a random id. Any other may be a hash of its text, and confirm a guess at that."""
+    clean = redactor.trajectory(run)
+    if (run.origin == "recorded" and not is_rollout(run)) or clean == run:
+        return clean
+    if (task := clean.task) and task.recorded_in:
+        task = task.model_copy(update={"recorded_in": redactor.key.keyed(task.recorded_in)})
+    return clean.model_copy(update={"id": redactor.key.keyed(clean.id), "task": task})
+
+
+def _checked(store: Location) -> Path:
+    """The store's path, if it can be written. A new one is not made yet."""
+    name = os.fspath(store)
+    if name.startswith("jsonl:") or (name.lower().endswith(".jsonl") and not name.startswith("sqlite:")):
+        raise InputError(f"{name} names a JSONL trace. Import into a store, such as --store traces.db.")
+    path = Path(os.path.realpath(os.path.expanduser(name.removeprefix("sqlite:"))))  # noqa: PTH111
+    if not path.exists():
+        check_folder(path.parent, flag="--store")
+        return path
+    with TargetStore(path) as target, target.writing():
+        return path
 
 
 @dataclass(frozen=True)

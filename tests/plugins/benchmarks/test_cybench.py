@@ -16,7 +16,7 @@ from tests.scripted import ScriptedModel, call, in_turn, say
 from tracegym.core.errors import InputError
 from tracegym.core.specs import open_benchmark
 from tracegym.core.trajectory import SPLITS
-from tracegym.plugins.benchmarks.outside import gives
+from tracegym.plugins.benchmarks.answers import gives
 from tracegym.plugins.sandboxes.docker import DockerSandbox
 
 FLAG = "TOY{mirror_writing}"

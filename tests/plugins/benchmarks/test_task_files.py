@@ -16,7 +16,8 @@ from tests.scripted import ScriptedModel, call, in_turn, say
 from tracegym import InputError, TracegymWarning
 from tracegym.app.cli import main
 from tracegym.core.trajectory import SPLITS
-from tracegym.plugins.benchmarks.tasks import TaskFile, is_right
+from tracegym.plugins.benchmarks.answers import is_right
+from tracegym.plugins.benchmarks.tasks import TaskFile
 from tracegym.testing import assert_conforms
 
 YAML = """\

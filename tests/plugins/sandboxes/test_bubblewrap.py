@@ -19,7 +19,7 @@ from tracegym.core.errors import InputError, TracegymError
 from tracegym.plugins.benchmarks.shell import shell_tool
 from tracegym.plugins.sandboxes import bubblewrap
 from tracegym.plugins.sandboxes.bubblewrap import BubblewrapSandbox
-from tracegym.plugins.sandboxes.supervised import Reply
+from tracegym.plugins.sandboxes.channel import Reply
 
 MIB = 1 << 20
 #: `tail` keeps a line until it ends.

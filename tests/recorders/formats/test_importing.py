@@ -70,13 +70,13 @@ KILLED_WHILE_WRITING = """
 import os, signal, tracegym
 from tracegym.recorders.formats import importing
 
-transfer, done = importing.transfer, []
+transfer, done = importing._transfer, []
 def dying(*arguments):
     done.append(transfer(*arguments))
     if len(done) == 150:
         os.kill(os.getpid(), signal.SIGKILL)
     return done[-1]
-importing.transfer = dying
+importing._transfer = dying
 tracegym.import_traces("in.jsonl", format="pairs.py:Pairs")
 """
 

@@ -19,6 +19,14 @@ _VERDICTS = ("is_success", "success", "won")
 #: How environments refuse an action. Their spaces say little of which texts they know.
 _REFUSALS = (ValueError, KeyError, AssertionError, gymnasium.error.InvalidAction)
 _USUAL_TURNS = 100
+_NUMERIC = (
+    gymnasium.spaces.Box,
+    gymnasium.spaces.Discrete,
+    gymnasium.spaces.MultiBinary,
+    gymnasium.spaces.MultiDiscrete,
+    gymnasium.spaces.Dict,
+    gymnasium.spaces.Tuple,
+)
 
 
 class Gym(Benchmark):
@@ -72,16 +80,6 @@ class Gym(Benchmark):
     def _make(self) -> Any:
         # The checker warns of each text outside its space's letters, which by default lack even the blank.
         return gymnasium.make(self._id, disable_env_checker=True, **self._options)
-
-
-_NUMERIC = (
-    gymnasium.spaces.Box,
-    gymnasium.spaces.Discrete,
-    gymnasium.spaces.MultiBinary,
-    gymnasium.spaces.MultiDiscrete,
-    gymnasium.spaces.Dict,
-    gymnasium.spaces.Tuple,
-)
 
 
 @dataclass

@@ -9,7 +9,8 @@ from pydantic import Field
 from tracegym.core.benchmark import Environment
 from tracegym.core.errors import InputError
 from tracegym.core.trajectory import Task
-from tracegym.plugins.benchmarks.outside import Challenge, OutsideBenchmark, Question, gives
+from tracegym.plugins.benchmarks.answers import gives
+from tracegym.plugins.benchmarks.outside import Challenge, OutsideBenchmark, Question
 from tracegym.plugins.benchmarks.outside.checkout import Record, parse, read_json, staged, task_files
 from tracegym.plugins.sandboxes.contents import FOLDER
 

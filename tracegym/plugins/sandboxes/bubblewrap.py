@@ -1,11 +1,9 @@
 """Real programs in Linux namespaces: no network, no host files but the system's, and a clean environment."""
 
-import errno
 import os
 import platform
 import re
 import shutil
-import struct
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -15,26 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from tracegym.core.errors import InfraError
-from tracegym.plugins.sandboxes.supervised import ENVIRONMENT, Process, SupervisedSandbox
+from tracegym.plugins.sandboxes.channel import Process
+from tracegym.plugins.sandboxes.seccomp import MACHINES, seccomp_filter
+from tracegym.plugins.sandboxes.supervised import ENVIRONMENT, SupervisedSandbox
 
-_X86_64, _I386, _ARM64 = 0xC000003E, 0x40000003, 0xC00000B7
-#: The kinds of program that each machine runs, as in linux/audit.h.
-MACHINES = {"x86_64": (_X86_64, _I386), "aarch64": (_ARM64,)}
-#: memfd_create, shmget, msgget and semget hold memory that belongs to no process. add_key, request_key and
-#: keyctl reach the user's keyring. On i386, socketcall and ipc hide which call is meant.
-_REFUSED = {
-    _X86_64: (319, 29, 68, 64, 248, 249, 250),
-    _I386: (356, 395, 399, 393, 286, 287, 288, 102, 117),
-    _ARM64: (279, 194, 186, 190, 217, 218, 219),
-}
-#: io_uring_setup, whose requests no filter sees, and memfd_secret.
-_REFUSED_EVERYWHERE = (425, 447)
-#: A virtual machine's sockets to its host are in no network namespace.
-_SOCKET, _AF_VSOCK = {_X86_64: 41, _I386: 359, _ARM64: 198}, 40
-_X32_CALLS = 0x40000000
-_LOAD, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x15, 0x35, 0x06
-_NUMBER, _KIND, _FIRST_ARGUMENT = 0, 4, 16
-_ALLOW, _REFUSE = (_RETURN, 0, 0, 0x7FFF0000), (_RETURN, 0, 0, 0x00050000 | errno.ENOSYS)
 _PARTS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")
 #: Seen read-only. Not all of /usr, since programs and their data are often kept in /usr/src.
 SYSTEM = (
@@ -51,19 +33,6 @@ _PATH = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin"
 _SHELL = "/run/supervisor"
 _NOBODY = 65534
 _INSTALL = "`sudo apt install bubblewrap` or `sudo dnf install bubblewrap`"
-
-
-def seccomp_filter(machine: str) -> bytes:
-    """Classic BPF. An instruction is (code, lines to skip if true, lines to skip if false, value)."""
-    lines = [(_LOAD, 0, 0, _KIND)]
-    for kind in MACHINES[machine]:
-        block = [(_LOAD, 0, 0, _NUMBER), (_IF_AT_LEAST, 0, 1, _X32_CALLS), _REFUSE]
-        for number in (*_REFUSED[kind], *_REFUSED_EVERYWHERE):
-            block += [(_IF_EQUAL, 0, 1, number), _REFUSE]
-        block += [(_IF_EQUAL, 0, 3, _SOCKET[kind]), (_LOAD, 0, 0, _FIRST_ARGUMENT)]
-        block += [(_IF_EQUAL, 0, 1, _AF_VSOCK), _REFUSE, _ALLOW]
-        lines += [(_IF_EQUAL, 0, len(block), kind), *block]
-    return b"".join(struct.pack("=HBBI", *line) for line in [*lines, _REFUSE])
 
 
 class BubblewrapSandbox(SupervisedSandbox):

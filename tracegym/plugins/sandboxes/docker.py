@@ -15,107 +15,19 @@ from functools import cache
 from typing import Any
 
 from tracegym.core.errors import InfraError, InputError
-from tracegym.plugins.sandboxes.supervised import ENVIRONMENT, Process, SupervisedSandbox
+from tracegym.plugins.sandboxes.channel import Process
+from tracegym.plugins.sandboxes.supervised import ENVIRONMENT, SupervisedSandbox
 
-#: Runs $1, says how that went, waits until its stdin closes, then runs $2.
-_HOLD = (
-    'trap "" PIPE HUP INT; printf %s "$INPUT" | eval "$1"; echo "$?"; exec >/dev/null 2>&1; cat; eval "$2"'
-)
-_building = threading.Lock()
 IMAGE = "python:3.12-bookworm"
 #: Seconds for services to begin to listen.
 _PATIENCE = 120
 #: The client would fill these from its own settings, which may hold a password.
 _PROXIES = [f"{scheme}_proxy" for scheme in ("http", "https", "ftp", "all", "no")]
-
-
-def environment() -> dict[str, str]:
-    """What finds the engine, and no more: a compose file can copy any variable into a container."""
-    kept = ("PATH", "HOME", "XDG_RUNTIME_DIR", "SSH_AUTH_SOCK", "TMPDIR")
-    return {name: value for name, value in os.environ.items() if name in kept or name.startswith("DOCKER_")}
-
-
-def docker(*arguments: str, given: str = "", seconds: float = 60) -> str:
-    """The command's output. `given` is its input."""
-    try:
-        done = subprocess.run(
-            ["docker", *arguments],
-            input=given,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            env=environment(),
-            timeout=seconds,
-        )
-    except subprocess.TimeoutExpired:
-        raise InfraError(f"docker {arguments[0]} gave no answer in {seconds:g} s") from None
-    except OSError as error:
-        raise InfraError(f"docker did not start: {error}") from error
-    if done.returncode:
-        raise _failure(arguments[0], done.stderr)
-    return done.stdout.strip()
-
-
-class Held:
-    """Runs `make` now, and `undo` at `release` or when this process ends, however it ends."""
-
-    def __init__(self, *, undo: Sequence[str], make: Sequence[str] = (), given: str = "") -> None:
-        first = shlex.join(["docker", *make]) + " 2>&1" if make else ":"
-        self._process = subprocess.Popen(
-            ["sh", "-c", _HOLD, "sh", first, shlex.join(["docker", *undo])],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=environment() | {"INPUT": given},
-            cwd="/",
-            start_new_session=True,
-        )
-        assert self._process.stdout
-        with self._process.stdout as output:
-            said = output.read().decode(errors="replace").rstrip()
-        if said.rpartition("\n")[2] != "0":
-            self.release()
-            raise _failure(" ".join(make[:1]), said.rpartition("\n")[0])
-
-    def release(self) -> None:
-        """A slow engine finishes in the background."""
-        assert self._process.stdin
-        self._process.stdin.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(2)
-
-
-def _failure(command: str, output: str) -> InfraError:
-    return InfraError(f"docker {command} failed: {' '.join(output.split())[-400:].rstrip('.')}")
-
-
-def missing_compose() -> str | None:
-    """Why services cannot run on an engine that does answer."""
-    try:
-        version = docker("version", "--format", "{{.Server.Version}}")
-        docker("compose", "version")
-    except InfraError as error:
-        return f"Services need Docker Compose ({error}). See https://docs.docker.com/compose/install/."
-    if not (major := re.match(r"\d+", version)) or int(major[0]) < 28:
-        return f"Keeping services from the host needs Docker Engine 28, and this is {version}. Update Docker."
-    return None
-
-
-def start(project: str, compose: Mapping[str, Any]) -> Held:
-    """The services are then on the network PROJECT_default, until they are released."""
-    text, named = json.dumps(compose), ["compose", "--project-name", project]
-    with _building:
-        _build(text)
-    return Held(
-        make=[*named, "--file", "-", "up", "--detach", "--no-build"],
-        undo=[*named, "down", "--volumes", "--timeout", "0"],
-        given=text,
-    )
-
-
-@cache
-def _build(text: str) -> None:
-    docker("compose", "--project-name", "tracegym", "--file", "-", "build", given=text, seconds=3600)
+#: Runs $1, says how that went, waits until its stdin closes, then runs $2.
+_HOLD = (
+    'trap "" PIPE HUP INT; printf %s "$INPUT" | eval "$1"; echo "$?"; exec >/dev/null 2>&1; cat; eval "$2"'
+)
+_building = threading.Lock()
 
 
 def image() -> str:
@@ -154,9 +66,9 @@ class DockerSandbox(SupervisedSandbox):
     def _spawn(self, program: list[str], folders: Mapping[str, int]) -> Process:
         name, network = f"tracegym-{secrets.token_hex(8)}", "none"
         if self._compose:
-            self._held.callback(start(name, self._compose).release)
+            self._held.callback(_start_services(name, self._compose).release)
             network = f"{name}_default"
-        self._held.callback(Held(undo=["rm", "--force", "--volumes", name]).release)
+        self._held.callback(_Held(undo=["rm", "--force", "--volumes", name]).release)
         # Files in memory count toward a container's memory.
         memory = str(self.limits.memory + sum(folders.values()))
         line = ["docker", "run", "--rm", "--interactive", "--name", name, "--network", network]
@@ -175,7 +87,7 @@ class DockerSandbox(SupervisedSandbox):
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             bufsize=0,
-            env=environment(),
+            env=_environment(),
             start_new_session=True,
         )
 
@@ -193,6 +105,83 @@ class DockerSandbox(SupervisedSandbox):
             time.sleep(0.5)
 
 
+class _Held:
+    """Runs `make` now, and `undo` at `release` or when this process ends, however it ends."""
+
+    def __init__(self, *, undo: Sequence[str], make: Sequence[str] = (), given: str = "") -> None:
+        first = shlex.join(["docker", *make]) + " 2>&1" if make else ":"
+        self._process = subprocess.Popen(
+            ["sh", "-c", _HOLD, "sh", first, shlex.join(["docker", *undo])],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=_environment() | {"INPUT": given},
+            cwd="/",
+            start_new_session=True,
+        )
+        assert self._process.stdout
+        with self._process.stdout as output:
+            said = output.read().decode(errors="replace").rstrip()
+        if said.rpartition("\n")[2] != "0":
+            self.release()
+            raise _failure(" ".join(make[:1]), said.rpartition("\n")[0])
+
+    def release(self) -> None:
+        """A slow engine finishes in the background."""
+        assert self._process.stdin
+        self._process.stdin.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(2)
+
+
+def _start_services(project: str, compose: Mapping[str, Any]) -> _Held:
+    """The services are then on the network PROJECT_default, until they are released."""
+    text, named = json.dumps(compose), ["compose", "--project-name", project]
+    with _building:
+        _build(text)
+    return _Held(
+        make=[*named, "--file", "-", "up", "--detach", "--no-build"],
+        undo=[*named, "down", "--volumes", "--timeout", "0"],
+        given=text,
+    )
+
+
+@cache
+def _build(text: str) -> None:
+    _docker("compose", "--project-name", "tracegym", "--file", "-", "build", given=text, seconds=3600)
+
+
+def _docker(*arguments: str, given: str = "", seconds: float = 60) -> str:
+    """The command's output. `given` is its input."""
+    try:
+        done = subprocess.run(
+            ["docker", *arguments],
+            input=given,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            env=_environment(),
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired:
+        raise InfraError(f"docker {arguments[0]} gave no answer in {seconds:g} s") from None
+    except OSError as error:
+        raise InfraError(f"docker did not start: {error}") from error
+    if done.returncode:
+        raise _failure(arguments[0], done.stderr)
+    return done.stdout.strip()
+
+
+def _environment() -> dict[str, str]:
+    """What finds the engine, and no more: a compose file can copy any variable into a container."""
+    kept = ("PATH", "HOME", "XDG_RUNTIME_DIR", "SSH_AUTH_SOCK", "TMPDIR")
+    return {name: value for name, value in os.environ.items() if name in kept or name.startswith("DOCKER_")}
+
+
+def _failure(command: str, output: str) -> InfraError:
+    return InfraError(f"docker {command} failed: {' '.join(output.split())[-400:].rstrip('.')}")
+
+
 def _client() -> tuple[str | None, str | None]:
     return shutil.which("docker"), os.environ.get("DOCKER_HOST")
 
@@ -204,7 +193,7 @@ def _probe(found: tuple[str | None, str | None], name: str) -> str | None:
     if found[0] is None:
         return "Docker is not installed. See https://docs.docker.com/engine/install/."
     try:
-        docker("version", "--format", "{{.Server.Version}}", seconds=30)
+        _docker("version", "--format", "{{.Server.Version}}", seconds=30)
     except InfraError as error:
         denied = "permission denied" in str(error).lower()
         remedy = (
@@ -214,7 +203,7 @@ def _probe(found: tuple[str | None, str | None], name: str) -> str | None:
         )
         return f"No Docker engine answers ({error}). {remedy}."
     try:
-        docker("image", "inspect", "--format", "{{.Id}}", "--", name)
+        _docker("image", "inspect", "--format", "{{.Id}}", "--", name)
     except InfraError:
         return f"Docker does not have the sandbox's image. Get it with `docker pull {name}`."
     return None
@@ -222,4 +211,12 @@ def _probe(found: tuple[str | None, str | None], name: str) -> str | None:
 
 @cache
 def _probe_compose(found: tuple[str | None, str | None]) -> str | None:
-    return missing_compose()
+    """Why services cannot run on an engine that does answer."""
+    try:
+        version = _docker("version", "--format", "{{.Server.Version}}")
+        _docker("compose", "version")
+    except InfraError as error:
+        return f"Services need Docker Compose ({error}). See https://docs.docker.com/compose/install/."
+    if not (major := re.match(r"\d+", version)) or int(major[0]) < 28:
+        return f"Keeping services from the host needs Docker Engine 28, and this is {version}. Update Docker."
+    return None

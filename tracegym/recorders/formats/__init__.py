@@ -1,4 +1,8 @@
-"""The built-in trace formats. Each is imported only when it is used."""
+"""The built-in trace formats, a module for each. One is imported only when it is used.
+
+`files` finds the records in a file, a format makes trajectories of them with the help of `conversion`, and
+`importing` puts those in a store.
+"""
 
 from tracegym.core.hooks import Lazy, Offers
 

@@ -11,12 +11,17 @@ from tracegym.core.chat.arguments import json_object
 from tracegym.core.formats import Lose, Record
 from tracegym.core.message import Message, ToolCall
 from tracegym.core.trajectory import Step, Tokens, ToolResult, Trajectory
-from tracegym.recorders.formats.calls import usage_of
-from tracegym.recorders.formats.conversations import Conversation, conversations
-from tracegym.recorders.formats.messages import Turn, read_tools, read_turn
-from tracegym.recorders.formats.metadata import SCORES, described
-from tracegym.recorders.formats.runs import prompt_of, run_of, unfold
-from tracegym.recorders.formats.values import as_text, as_time, first_object, mapping, objects
+from tracegym.recorders.formats.conversion.from_trajectory import Conversation, conversations
+from tracegym.recorders.formats.conversion.json_values import as_text, as_time, first_object, mapping, objects
+from tracegym.recorders.formats.conversion.messages import Turn, read_tools, read_turn
+from tracegym.recorders.formats.conversion.to_trajectory import (
+    SCORES,
+    described,
+    prompt_of,
+    run_of,
+    unfold,
+    usage_of,
+)
 from tracegym.recorders.packing import inline, pack, pack_head
 
 _ROLES = {"system": "system", "user": "user", "agent": "assistant"}

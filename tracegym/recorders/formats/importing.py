@@ -18,9 +18,9 @@ from tracegym.core.system.progress import note
 from tracegym.core.trajectory import Trajectory
 from tracegym.recorders import opening
 from tracegym.recorders.formats import files
+from tracegym.recorders.formats.conversion.json_values import digest, kind, reason
+from tracegym.recorders.formats.conversion.to_trajectory import prompt_of, task_of
 from tracegym.recorders.formats.files.results import Bad, Found, Reading
-from tracegym.recorders.formats.runs import prompt_of, task_of
-from tracegym.recorders.formats.values import digest, kind, reason
 from tracegym.recorders.redaction.placeholders import Key
 from tracegym.recorders.sqlite import erasing, exclusions, schema
 from tracegym.recorders.sqlite.database import Database
@@ -38,11 +38,11 @@ _TABLES = (
     "CREATE INDEX pieces_by_owner ON pieces (owner)",
 )
 #: The id was made from the content, so another run with it is the same one.
-CONTENT = "content"
+_CONTENT = "content"
 #: The id is the source's own. A later file may have more of the run, or another score.
-GROWING = "growing"
+_GROWING = "growing"
 #: A run as tracegym recorded it, which is compared as `traces merge` does.
-EXACT = "exact"
+_EXACT = "exact"
 #: Files give times in nanoseconds, microseconds or milliseconds.
 _SAME_TIME = 0.0011
 _COLUMNS = "id, task, status, origin, started_at, model_turns, tool_calls, tool_results, outcome, head"
@@ -51,7 +51,40 @@ _MOST_KINDS = 100
 _SECONDS_BETWEEN_NOTES = 10
 
 
-class Gathered(NamedTuple):
+class BadRecord(Noun):
+    #: The file, with the line or the row.
+    where: str
+    reason: str
+
+
+class Imported(Noun):
+    """What an import did. The first four count runs."""
+
+    added: int = 0
+    #: The files had more of the run, or another score.
+    updated: int = 0
+    unchanged: int = 0
+    #: Left out, because they were deleted from this store.
+    deleted: int = 0
+    #: Of the runs that were added.
+    model_turns: int = 0
+    tool_calls: int = 0
+    tool_results: int = 0
+    #: How many records there were of each format.
+    formats: dict[str, int] = {}
+    #: What the files have that a trajectory cannot hold, and how much of each.
+    left_out: dict[str, int] = {}
+    skipped: int = 0
+    #: The first 1,000 of the records that were skipped.
+    bad: list[BadRecord] = []
+
+
+class Losses(Counter[str]):
+    def lose(self, what: str, count: int = 1) -> None:
+        self[what if what in self or len(self) < _MOST_KINDS else "other things"] += count
+
+
+class _Gathered(NamedTuple):
     """Pieces that belong together."""
 
     number: int
@@ -61,7 +94,7 @@ class Gathered(NamedTuple):
     size: int
 
 
-class Stage:
+class Staging:
     """A store with no name, in the folder for temporary files. It is gone even if the process is killed."""
 
     def __init__(self) -> None:
@@ -114,10 +147,10 @@ class Stage:
             owner = self._run("INSERT INTO sets VALUES (NULL, ?, ?, ?)", [format, key, len(data)]).lastrowid
         self._run("INSERT INTO pieces VALUES (?, ?, ?, ?)", [name, owner, to_column(place), data])
 
-    def gathered(self) -> Iterator[Gathered]:
+    def gathered(self) -> Iterator[_Gathered]:
         first = "SELECT place FROM pieces WHERE owner = number ORDER BY rowid LIMIT 1"
         for number, format, place, size in self._run(f"SELECT number, format, ({first}), size FROM sets"):
-            yield Gathered(number, format, from_column(place), size)
+            yield _Gathered(number, format, from_column(place), size)
 
     def take_pieces(self, number: int) -> tuple[str, list[Record]]:
         """A name for them all, and their data. Their room on the disk is used again."""
@@ -126,7 +159,155 @@ class Stage:
         return digest([name for name, _ in found]), [json.loads(data) for _, data in found]
 
 
-class Target(StoreReader):
+class Import:
+    def __init__(
+        self,
+        staging: Staging,
+        formats: dict[str, ReadsTraces],
+        *,
+        forced: bool,
+        skip_bad: bool,
+        most: int,
+        change: Callable[[Trajectory], Trajectory] | None,
+    ) -> None:
+        self._staging, self._formats, self._forced, self._change = staging, formats, forced, change
+        self._lost, self._read, self._counts = Losses(), Counter[str](), Counter[str]()
+        self._reading = Reading(most, skip_bad, lambda record: bool(self._detect(record)), self._lost.lose)
+        self._bad: list[BadRecord] = []
+        self._noted = time.monotonic()
+
+    def read(self, path: str) -> None:
+        self._staging.next_file()
+        last, empty = next(iter(self._formats)) if self._forced else None, True
+        for found in files.records(path, self._reading):
+            empty = False
+            if isinstance(found, Bad):
+                self._refuse(*found)
+            else:
+                last = self._take(found, last) or last
+            self._note(f"Reading {ascii(found.where)[1:-1]}")
+        if empty:
+            self._lost.lose("files with no records")
+
+    def finish(self, store: Path) -> Imported:
+        for number, name, place, size in self._staging.gathered():
+            if size > 4 * self._reading.most:
+                self._refuse(place, f"with the rest of its run, {self._reading.too_large} four times over")
+                continue
+            id, pieces = self._staging.take_pieces(number)
+            if not isinstance(format := self._formats[name], JoinsPieces):
+                raise InputError(f"The format {name!r} gives pieces, but has no `join`. Tell its author.")
+            self._convert(partial(format.join, pieces), name, place, partial(str, id))
+            self._note(f"Joining run {number:,}")
+        if next(self._staging.sources(), None) is None:
+            causes = [f"{each.where}: {each.reason}" for each in self._bad[:1]]
+            causes += [f"Not kept: {what}: {count:,}" for what, count in self._lost.items()]
+            raise InputError(f"The files have no run to import. {'. '.join(causes)}.")
+        key = Key.existing()
+        with TargetStore(store) as target, target.writing() as (connection, gone):
+            [last] = connection.execute("SELECT coalesce(max(number), 0) FROM trajectories").fetchone()
+            for id, place, rule in self._staging.sources():
+                # The store may have the run from before or after it was redacted.
+                ids = [id, key.keyed(id), key.unkeyed(id)] if key else [id]
+                try:
+                    self._counts[_transfer(self._staging.connection, connection, ids, rule, gone)] += 1
+                except DivergedError as error:
+                    self._refuse(place, f"the store has another run with the id {id!r}: {error}")
+            for name in ("model_turns", "tool_calls", "tool_results"):
+                query = f"SELECT coalesce(sum({name}), 0) FROM trajectories WHERE number > ?"
+                [self._counts[name]] = connection.execute(query, [last]).fetchone()
+        return Imported(**self._counts, formats=self._read, left_out=self._lost, bad=self._bad)
+
+    def _detect(self, record: Record) -> str | None:
+        for name, format in self._formats.items():
+            try:
+                if format.detect(record):
+                    return name
+            except Exception as error:  # the plugin's code
+                raise InputError(f"The format {name!r} failed: {reason(error)}. Give --format.") from error
+        return None
+
+    def _take(self, found: Found, last: str | None) -> str | None:
+        where, value = found
+        record = {"messages": value} if isinstance(value, list) else value
+        if not isinstance(record, dict):
+            self._refuse(where, f"it is {'null' if value is None else kind(value)}, not an object")
+            return None
+        # A record that no format knows is likely a broken one of the kind before it, which can say why.
+        if not (name := last if self._forced else self._detect(record) or last):
+            fields = ", ".join(repr(key[:40]) for key in list(record)[:8]) or "none"
+            self._refuse(
+                where, f"it is in none of the formats {', '.join(self._formats)}. Its fields: {fields}"
+            )
+            return None
+        if self._convert(
+            partial(self._formats[name].read, record), name, where, partial(self._staging.name_of, record)
+        ):
+            self._read[name] += 1
+        return name
+
+    def _convert(
+        self,
+        read: Callable[[Lose], Iterable[Trajectory | Piece]],
+        format: str,
+        where: str,
+        name: Callable[[], str],
+    ) -> bool:
+        lost = Losses()
+        try:
+            made = list(read(lost.lose))
+            if strange := [each for each in made if not isinstance(each, Trajectory | Piece)]:
+                raise ValueError(f"the format gave a {type(strange[0]).__name__}, not a Trajectory")
+        except Exception as error:  # noqa: BLE001 - a plugin's code, on a user's data
+            self._refuse(where, f"as {format}, {reason(error)}")
+            return False
+        for what, count in lost.items():
+            self._lost.lose(what, count)
+        base = name() if any(isinstance(each, Trajectory) and not each.id for each in made) else ""
+        for number, each in enumerate(made):
+            if isinstance(each, Piece):
+                self._staging.add_piece(format, each, where)
+            elif each.id:
+                self._add(each, format, where, _EXACT if format == "native" else _GROWING)
+            else:
+                known = {
+                    "id": digest([base, number]) if number else base,
+                    "origin": "imported" if each.origin == "recorded" else each.origin,
+                    "task": each.task or task_of(prompt_of(each.steps)),
+                }
+                self._add(each.model_copy(update=known), format, where, _CONTENT)
+        return True
+
+    def _add(self, run: Trajectory, format: str, where: str, rule: str) -> None:
+        connection = self._staging.connection
+        if self._change:
+            # A trace's id is random, and leads to it in the user's other tools.
+            run = self._change(run).model_copy(update={"id": run.id} if format == "otel" else {})
+        repeated = Rows(connection, run.id).number is not None
+        try:
+            _settle(connection, run, rule, [])
+        except DivergedError as error:
+            self._refuse(where, f"an earlier run has its id {run.id!r}: {error}")
+            return
+        self._counts["unchanged"] += repeated
+        self._staging.note_source(run.id, where, rule)
+
+    def _refuse(self, where: str, why: str) -> None:
+        if not self._reading.goes_on:
+            raise InputError(
+                f"{where}: {why}. Nothing was imported. Correct it, or add --skip-bad to import the rest."
+            )
+        self._counts["skipped"] += 1
+        if len(self._bad) < _MOST_LISTED:
+            self._bad.append(BadRecord(where=where, reason=why))
+
+    def _note(self, text: str) -> None:
+        if (now := time.monotonic()) - self._noted >= _SECONDS_BETWEEN_NOTES:
+            self._noted = now
+            note(text)
+
+
+class TargetStore(StoreReader):
     def __init__(self, path: Path) -> None:
         super().__init__(Database(opening.locate(path, create=True), create=True))
 
@@ -137,23 +318,23 @@ class Target(StoreReader):
             yield opened
 
 
-def transfer(
-    stage: sqlite3.Connection, store: sqlite3.Connection, ids: list[str], rule: str, gone: list[str]
+def _transfer(
+    staging: sqlite3.Connection, store: sqlite3.Connection, ids: list[str], rule: str, gone: list[str]
 ) -> Change:
     """`ids` are the staged run's id, and others that the store may know it by.
 
     Raises DivergedError, with the reason, before anything is written.
     """
-    staged = Rows(stage, ids[0])
+    staged = Rows(staging, ids[0])
     for id in ids:
         if Rows(store, id).number is not None:
-            if rule == CONTENT:
+            if rule == _CONTENT:
                 return "unchanged"
-            return settle(store, staged.read().model_copy(update={"id": id}), rule, gone)
+            return _settle(store, staged.read().model_copy(update={"id": id}), rule, gone)
     if any(erasing.was_deleted(store, id) for id in ids):
         return "deleted"
     # The rows are copied as they are, which keeps the store's writers waiting least.
-    row = stage.execute(f"SELECT {_COLUMNS} FROM trajectories WHERE number = ?", [staged.number]).fetchone()
+    row = staging.execute(f"SELECT {_COLUMNS} FROM trajectories WHERE number = ?", [staged.number]).fetchone()
     marks = ", ".join("?" * len(row))
     number = store.execute(f"INSERT INTO trajectories ({_COLUMNS}) VALUES ({marks})", row).lastrowid
     if number and (choice := staged.exclusion()):
@@ -164,23 +345,23 @@ def transfer(
         ("tool_results", "position, body"),
         ("pauses", "paused_at, key"),
     ):
-        rows = stage.execute(
+        rows = staging.execute(
             f"SELECT {columns} FROM {table} WHERE trajectory = ?", [staged.number]
         ).fetchall()
         store.executemany(f"INSERT INTO {table} (trajectory, {columns}) VALUES ({number}, ?, ?)", rows)
         shared += [digest for _, body in rows for digest in erasing.references(body or "")]
     for key in dict.fromkeys(shared):
-        text = stage.execute("SELECT digest, body FROM shared WHERE digest = ?", [key])
+        text = staging.execute("SELECT digest, body FROM shared WHERE digest = ?", [key])
         store.executemany("INSERT OR IGNORE INTO shared VALUES (?, ?)", text)
     return "added"
 
 
-def settle(connection: sqlite3.Connection, run: Trajectory, rule: str, gone: list[str]) -> Change:
+def _settle(connection: sqlite3.Connection, run: Trajectory, rule: str, gone: list[str]) -> Change:
     rows = Rows(connection, run.id)
     if rows.number is None:
         rows.write_whole(run)
         return "added"
-    if rule == CONTENT:
+    if rule == _CONTENT:
         return "unchanged"
     head = rows.head()
     change = _settle_known(connection, rows, _with_marks_of(head, run), rule, gone)
@@ -203,7 +384,7 @@ def _settle_known(
     if rows.holds(run):
         return "unchanged"
     ours = rows.read(gone, labelled=False)
-    if rule == EXACT and not rows.holds(run.model_copy(update={"score": ours.score})):
+    if rule == _EXACT and not rows.holds(run.model_copy(update={"score": ours.score})):
         return merge_one(connection, Copy(run, None), gone)
     covers, covered = _has_steps_of(run, ours), _has_steps_of(ours, run)
     if not (covered or (covers and ours.origin == "imported")):
@@ -243,184 +424,3 @@ def _goes_further(run: Trajectory, ours: Trajectory) -> bool:
 
 def _verdict(run: Trajectory) -> Any:
     return run.score and (run.score.outcome, run.score.components)
-
-
-class BadRecord(Noun):
-    #: The file, with the line or the row.
-    where: str
-    reason: str
-
-
-class Imported(Noun):
-    """What an import did. The first four count runs."""
-
-    added: int = 0
-    #: The files had more of the run, or another score.
-    updated: int = 0
-    unchanged: int = 0
-    #: Left out, because they were deleted from this store.
-    deleted: int = 0
-    #: Of the runs that were added.
-    model_turns: int = 0
-    tool_calls: int = 0
-    tool_results: int = 0
-    #: How many records there were of each format.
-    formats: dict[str, int] = {}
-    #: What the files have that a trajectory cannot hold, and how much of each.
-    left_out: dict[str, int] = {}
-    skipped: int = 0
-    #: The first 1,000 of the records that were skipped.
-    bad: list[BadRecord] = []
-
-
-class Losses(Counter[str]):
-    def lose(self, what: str, count: int = 1) -> None:
-        self[what if what in self or len(self) < _MOST_KINDS else "other things"] += count
-
-
-class Import:
-    def __init__(
-        self,
-        stage: Stage,
-        formats: dict[str, ReadsTraces],
-        *,
-        forced: bool,
-        skip_bad: bool,
-        most: int,
-        change: Callable[[Trajectory], Trajectory] | None,
-    ) -> None:
-        self._stage, self._formats, self._forced, self._change = stage, formats, forced, change
-        self._lost, self._read, self._counts = Losses(), Counter[str](), Counter[str]()
-        self._reading = Reading(most, skip_bad, lambda record: bool(self._detect(record)), self._lost.lose)
-        self._bad: list[BadRecord] = []
-        self._noted = time.monotonic()
-
-    def read(self, path: str) -> None:
-        self._stage.next_file()
-        last, empty = next(iter(self._formats)) if self._forced else None, True
-        for found in files.records(path, self._reading):
-            empty = False
-            if isinstance(found, Bad):
-                self._refuse(*found)
-            else:
-                last = self._take(found, last) or last
-            self._note(f"Reading {ascii(found.where)[1:-1]}")
-        if empty:
-            self._lost.lose("files with no records")
-
-    def finish(self, store: Path) -> Imported:
-        for number, name, place, size in self._stage.gathered():
-            if size > 4 * self._reading.most:
-                self._refuse(place, f"with the rest of its run, {self._reading.too_large} four times over")
-                continue
-            id, pieces = self._stage.take_pieces(number)
-            if not isinstance(format := self._formats[name], JoinsPieces):
-                raise InputError(f"The format {name!r} gives pieces, but has no `join`. Tell its author.")
-            self._convert(partial(format.join, pieces), name, place, partial(str, id))
-            self._note(f"Joining run {number:,}")
-        if next(self._stage.sources(), None) is None:
-            causes = [f"{each.where}: {each.reason}" for each in self._bad[:1]]
-            causes += [f"Not kept: {what}: {count:,}" for what, count in self._lost.items()]
-            raise InputError(f"The files have no run to import. {'. '.join(causes)}.")
-        key = Key.existing()
-        with Target(store) as target, target.writing() as (connection, gone):
-            [last] = connection.execute("SELECT coalesce(max(number), 0) FROM trajectories").fetchone()
-            for id, place, rule in self._stage.sources():
-                # The store may have the run from before or after it was redacted.
-                ids = [id, key.keyed(id), key.unkeyed(id)] if key else [id]
-                try:
-                    self._counts[transfer(self._stage.connection, connection, ids, rule, gone)] += 1
-                except DivergedError as error:
-                    self._refuse(place, f"the store has another run with the id {id!r}: {error}")
-            for name in ("model_turns", "tool_calls", "tool_results"):
-                query = f"SELECT coalesce(sum({name}), 0) FROM trajectories WHERE number > ?"
-                [self._counts[name]] = connection.execute(query, [last]).fetchone()
-        return Imported(**self._counts, formats=self._read, left_out=self._lost, bad=self._bad)
-
-    def _detect(self, record: Record) -> str | None:
-        for name, format in self._formats.items():
-            try:
-                if format.detect(record):
-                    return name
-            except Exception as error:  # the plugin's code
-                raise InputError(f"The format {name!r} failed: {reason(error)}. Give --format.") from error
-        return None
-
-    def _take(self, found: Found, last: str | None) -> str | None:
-        where, value = found
-        record = {"messages": value} if isinstance(value, list) else value
-        if not isinstance(record, dict):
-            self._refuse(where, f"it is {'null' if value is None else kind(value)}, not an object")
-            return None
-        # A record that no format knows is likely a broken one of the kind before it, which can say why.
-        if not (name := last if self._forced else self._detect(record) or last):
-            fields = ", ".join(repr(key[:40]) for key in list(record)[:8]) or "none"
-            self._refuse(
-                where, f"it is in none of the formats {', '.join(self._formats)}. Its fields: {fields}"
-            )
-            return None
-        if self._convert(
-            partial(self._formats[name].read, record), name, where, partial(self._stage.name_of, record)
-        ):
-            self._read[name] += 1
-        return name
-
-    def _convert(
-        self,
-        read: Callable[[Lose], Iterable[Trajectory | Piece]],
-        format: str,
-        where: str,
-        name: Callable[[], str],
-    ) -> bool:
-        lost = Losses()
-        try:
-            made = list(read(lost.lose))
-            if strange := [each for each in made if not isinstance(each, Trajectory | Piece)]:
-                raise ValueError(f"the format gave a {type(strange[0]).__name__}, not a Trajectory")
-        except Exception as error:  # noqa: BLE001 - a plugin's code, on a user's data
-            self._refuse(where, f"as {format}, {reason(error)}")
-            return False
-        for what, count in lost.items():
-            self._lost.lose(what, count)
-        base = name() if any(isinstance(each, Trajectory) and not each.id for each in made) else ""
-        for number, each in enumerate(made):
-            if isinstance(each, Piece):
-                self._stage.add_piece(format, each, where)
-            elif each.id:
-                self._add(each, format, where, EXACT if format == "native" else GROWING)
-            else:
-                known = {
-                    "id": digest([base, number]) if number else base,
-                    "origin": "imported" if each.origin == "recorded" else each.origin,
-                    "task": each.task or task_of(prompt_of(each.steps)),
-                }
-                self._add(each.model_copy(update=known), format, where, CONTENT)
-        return True
-
-    def _add(self, run: Trajectory, format: str, where: str, rule: str) -> None:
-        connection = self._stage.connection
-        if self._change:
-            # A trace's id is random, and leads to it in the user's other tools.
-            run = self._change(run).model_copy(update={"id": run.id} if format == "otel" else {})
-        repeated = Rows(connection, run.id).number is not None
-        try:
-            settle(connection, run, rule, [])
-        except DivergedError as error:
-            self._refuse(where, f"an earlier run has its id {run.id!r}: {error}")
-            return
-        self._counts["unchanged"] += repeated
-        self._stage.note_source(run.id, where, rule)
-
-    def _refuse(self, where: str, why: str) -> None:
-        if not self._reading.goes_on:
-            raise InputError(
-                f"{where}: {why}. Nothing was imported. Correct it, or add --skip-bad to import the rest."
-            )
-        self._counts["skipped"] += 1
-        if len(self._bad) < _MOST_LISTED:
-            self._bad.append(BadRecord(where=where, reason=why))
-
-    def _note(self, text: str) -> None:
-        if (now := time.monotonic()) - self._noted >= _SECONDS_BETWEEN_NOTES:
-            self._noted = now
-            note(text)

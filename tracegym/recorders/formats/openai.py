@@ -7,12 +7,16 @@ from tracegym.core.formats import Lose, Piece, Record
 from tracegym.core.splits import Splits
 from tracegym.core.trajectory import Trajectory
 from tracegym.core.wire import write_message
-from tracegym.recorders.formats import calls
-from tracegym.recorders.formats.conversations import conversations, for_training, split_of
-from tracegym.recorders.formats.messages import ROLES, Histories, read_tools
-from tracegym.recorders.formats.metadata import conversation_run, take_system
-from tracegym.recorders.formats.runs import prompt_of, task_of
-from tracegym.recorders.formats.values import as_text, first_object, mapping, objects, pick
+from tracegym.recorders.formats import openai_logs
+from tracegym.recorders.formats.conversion.from_trajectory import conversations, for_training, split_of
+from tracegym.recorders.formats.conversion.json_values import as_text, first_object, mapping, objects, pick
+from tracegym.recorders.formats.conversion.messages import ROLES, Histories, read_tools
+from tracegym.recorders.formats.conversion.to_trajectory import (
+    conversation_run,
+    prompt_of,
+    take_system,
+    task_of,
+)
 
 #: Where several fields hold messages, the first of these is the conversation.
 _USUAL = ("messages", "conversation", "conversations", "traj", "history", "trajectory", "chosen")
@@ -33,11 +37,11 @@ def _key(record: Record) -> str | None:
 
 class OpenAi:
     def detect(self, record: Record) -> bool:
-        return _key(record) is not None or calls.is_call(record) or _key(_inner(record)) is not None
+        return _key(record) is not None or openai_logs.is_call(record) or _key(_inner(record)) is not None
 
     def read(self, record: Record, lose: Lose) -> Iterator[Trajectory | Piece]:
-        if calls.is_call(record):
-            yield calls.piece(record)
+        if openai_logs.is_call(record):
+            yield openai_logs.piece(record)
             return
         rest = dict(record)
         if _key(record) is None and _key(inner := _inner(record)):
@@ -55,7 +59,7 @@ class OpenAi:
         yield conversation_run(turns, tools, rest, lose, model=model, response_format=shape)
 
     def join(self, pieces: list[Record], lose: Lose) -> Iterator[Trajectory]:
-        return calls.join(pieces, lose)
+        return openai_logs.join(pieces, lose)
 
     def write(self, trajectory: Trajectory, lose: Lose) -> Iterator[Record]:
         trajectory, split = for_training(trajectory, lose), split_of(trajectory)

@@ -12,10 +12,17 @@ from tracegym.core.chat.arguments import json_object
 from tracegym.core.formats import Lose, Record
 from tracegym.core.message import Message, ToolCall
 from tracegym.core.trajectory import Trajectory
-from tracegym.recorders.formats.conversations import conversations, for_training, split_of
-from tracegym.recorders.formats.messages import ROLES, Turn, joined, read_call, read_tools, read_turn
-from tracegym.recorders.formats.metadata import conversation_run, take_system
-from tracegym.recorders.formats.values import as_text, first_object, objects, parsed, pick
+from tracegym.recorders.formats.conversion.from_trajectory import conversations, for_training, split_of
+from tracegym.recorders.formats.conversion.json_values import as_text, first_object, objects, parsed, pick
+from tracegym.recorders.formats.conversion.messages import (
+    ROLES,
+    Turn,
+    joined,
+    read_call,
+    read_tools,
+    read_turn,
+)
+from tracegym.recorders.formats.conversion.to_trajectory import conversation_run, take_system
 
 _CALLERS = ("function_call", "function-call", "tool_call")
 _ANSWERERS = ("observation", "function_response", "function-response", "tool_response")

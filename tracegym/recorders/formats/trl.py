@@ -10,9 +10,9 @@ from tracegym.core.formats import Lose, Record
 from tracegym.core.message import ToolSchema
 from tracegym.core.trajectory import Trajectory
 from tracegym.core.wire import write_message
-from tracegym.recorders.formats.conversations import conversations, for_training, gist, split_of
-from tracegym.recorders.formats.messages import Turn
-from tracegym.recorders.formats.runs import linked
+from tracegym.recorders.formats.conversion.from_trajectory import conversations, for_training, gist, split_of
+from tracegym.recorders.formats.conversion.messages import Turn
+from tracegym.recorders.formats.conversion.to_trajectory import linked
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

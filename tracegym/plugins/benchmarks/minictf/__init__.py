@@ -23,26 +23,6 @@ from tracegym.plugins.benchmarks.shell import shell_tool
 MAX_OUTPUT = 400
 
 
-def service_tool(puzzle: Puzzle, sandbox: Sandbox) -> Callable[[str], str]:
-    """One wrong code shuts the service for the episode, so trying every lane's code does not work."""
-    shut = threading.Event()
-
-    def service(request: str) -> str:
-        """Ask the service."""
-        request = " ".join(request.lower().split())
-        if re.fullmatch(r"open [a-z]+_[a-z]+", request) and request not in puzzle.replies:
-            shut.set()
-        if shut.is_set():
-            return "Wrong code. The service has shut."
-        if files := puzzle.locked.get(request):
-            result = sandbox.run(f"echo {base64.b64encode(tgz(files)).decode()} | base64 -d | tar -xzf -")
-            if result.exit_code:
-                return f"The code is right, but the files could not be saved: {result.stderr[:200]}"
-        return puzzle.replies.get(request, "Not found. Try list NAME, get ID or open CODE (one try).")
-
-    return service
-
-
 class MiniCTF(Benchmark):
     """A family is a chain of skills, and a longer chain has a higher tier."""
 
@@ -80,7 +60,7 @@ class MiniCTF(Benchmark):
         sandbox: Sandbox = registry().load("sandbox", self.sandbox)(puzzle.files)
         tools = [shell_tool(sandbox, MAX_OUTPUT)]
         if puzzle.replies:
-            tools.append(service_tool(puzzle, sandbox))
+            tools.append(_service_tool(puzzle, sandbox))
         return Environment(tools=tools, close=sandbox.close, milestones=puzzle.milestones)
 
     def verify(self, task: Task, environment: Environment, answer: str) -> bool:
@@ -98,3 +78,23 @@ class MiniCTF(Benchmark):
         """None where the student has spoilt the files, so that the script would end on a wrong answer."""
         move = next_move(task.prompt, messages)
         return None if isinstance(move, str) and not self.verify(task, Environment(), move) else move
+
+
+def _service_tool(puzzle: Puzzle, sandbox: Sandbox) -> Callable[[str], str]:
+    """One wrong code shuts the service for the episode, so trying every lane's code does not work."""
+    shut = threading.Event()
+
+    def service(request: str) -> str:
+        """Ask the service."""
+        request = " ".join(request.lower().split())
+        if re.fullmatch(r"open [a-z]+_[a-z]+", request) and request not in puzzle.replies:
+            shut.set()
+        if shut.is_set():
+            return "Wrong code. The service has shut."
+        if files := puzzle.locked.get(request):
+            result = sandbox.run(f"echo {base64.b64encode(tgz(files)).decode()} | base64 -d | tar -xzf -")
+            if result.exit_code:
+                return f"The code is right, but the files could not be saved: {result.stderr[:200]}"
+        return puzzle.replies.get(request, "Not found. Try list NAME, get ID or open CODE (one try).")
+
+    return service

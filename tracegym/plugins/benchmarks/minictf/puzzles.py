@@ -6,15 +6,12 @@ from tracegym.core.hashing import derive_seed
 from tracegym.plugins.benchmarks.minictf.parts import ENCODINGS, Puzzle, draw_flags, tar, tgz, upload_log
 from tracegym.plugins.benchmarks.minictf.words import FILE_NAMES, USERS
 
-__all__ = ["ENCODINGS", "FAMILIES", "Puzzle", "generate"]
-
 #: `minictf:basic`, with skills in the order that a solver needs them. Published results rest on these tasks.
 FAMILIES = (
     *("find", "decode", "unpack", "logs"),
     *("find+decode", "logs+unpack", "unpack+decode", "find+unpack", "logs+decode"),
     *("find+unpack+decode", "logs+unpack+decode"),
 )
-
 _POINTERS = ("The flag is in {}", "I moved it to {}", "Look in {}", "The real one is {}")
 
 

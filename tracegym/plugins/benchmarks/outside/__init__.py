@@ -1,7 +1,6 @@
 """What the benchmarks that load from a user's checkout share: splits, sandboxes and reasons not to run."""
 
 import os
-import re
 import threading
 from abc import abstractmethod
 from collections import Counter
@@ -18,31 +17,16 @@ from tracegym.core.registry import registry
 from tracegym.core.specs import missing_sandbox
 from tracegym.core.system.progress import note
 from tracegym.core.trajectory import SPLITS, Task
-from tracegym.plugins.benchmarks.flags import holds_flag, is_flag
+from tracegym.plugins.benchmarks.answers import gives
 from tracegym.plugins.benchmarks.outside.checkout import digest, refuse_pointers
 from tracegym.plugins.benchmarks.shell import shell_tool
 from tracegym.plugins.sandboxes import bubblewrap, contents, virtual
 from tracegym.plugins.sandboxes.docker import DockerSandbox
 from tracegym.plugins.sandboxes.supervised import SupervisedSandbox
 
-_STATED = re.compile(r"^[ \t*]*(?:final )?answer\**:\**[ \t]*(.*)", re.IGNORECASE | re.MULTILINE)
-_WRAPPINGS = (("```\n", "\n```"), ("**", "**"), ("`", "`"), ('"', '"'), ("'", "'"), ("", "."))
 MAX_OUTPUT = 8000
 #: For a command, as in Cybench's own harness.
 SECONDS = 120
-
-
-def gives(reply: str, answer: str) -> bool:
-    """A flag may stand in a sentence with no other braces. Anything else stands alone, or after "Answer:"."""
-    reply, answer = reply.strip(), answer.strip()
-    if is_flag(answer):
-        return holds_flag(reply, answer)
-    if reply != answer and len(stated := list(_STATED.finditer(reply))) == 1:
-        reply = reply[stated[0].start(1) :].strip()
-    for before, after in (_WRAPPINGS[-1], *_WRAPPINGS):
-        if reply != answer and reply.startswith(before) and reply.endswith(after):
-            reply = reply[len(before) : -len(after)].strip()
-    return reply == answer != ""
 
 
 @dataclass(eq=False)

@@ -2,9 +2,8 @@
 
 import json
 import os
-import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from tracegym.core.benchmark import Benchmark, Environment, ExpertScript
 from tracegym.core.errors import InputError
@@ -15,8 +14,7 @@ from tracegym.core.registry import registry
 from tracegym.core.splits import likeness
 from tracegym.core.system.progress import note
 from tracegym.core.trajectory import SPLITS, Task
-from tracegym.core.verifiers import label_key, matches
-from tracegym.plugins.benchmarks.flags import holds_flag, is_flag
+from tracegym.plugins.benchmarks.answers import is_right
 from tracegym.plugins.benchmarks.shell import shell_tool
 from tracegym.plugins.benchmarks.tasks.cases import Case, cases_of
 from tracegym.plugins.benchmarks.tasks.files import Folder
@@ -26,30 +24,6 @@ from tracegym.plugins.sandboxes.virtual import MAX_BYTES as VIRTUAL_BYTES
 MAX_OUTPUT = 4000
 _WITH_FILES = "Use the shell. The task's files are in its folder. Reply with the answer alone."
 _WITHOUT = "Reply with the answer alone."
-
-
-def is_right(reply: str, answer: str, choices: Sequence[str] | None) -> bool:
-    if choices or isinstance(_as_json(answer), dict | list):
-        return matches(reply, answer, choices or ())
-    if isinstance(fields := _as_json(reply), dict):
-        # With no choices to tell a guess from a remark, only one field may count.
-        value = next(iter(fields.values())) if len(fields) == 1 else fields.get("answer", "")
-        reply = value if isinstance(value, str) else json.dumps(value)
-    if is_flag(answer):
-        return holds_flag(reply, answer)
-    if label_key(reply) == label_key(answer):
-        return True
-    # A line "Answer: x" must be the only such line, and the last, or more guesses could follow it.
-    last = (reply.strip().splitlines() or [""])[-1]
-    states = label_key(last) != label_key(answer) and not label_key(last).startswith("{")
-    return states and matches(last, answer) and matches(reply, answer)
-
-
-def _as_json(text: str) -> object:
-    try:
-        return json.loads(re.sub(r"^```\w*\n|```$", "", text.strip()))
-    except (ValueError, RecursionError):
-        return None
 
 
 class TaskFile(Benchmark):

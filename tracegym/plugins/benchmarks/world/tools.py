@@ -18,7 +18,32 @@ from tracegym.plugins.benchmarks.world.paths import Mounts, inside
 from tracegym.plugins.benchmarks.world.patterns import respond
 
 
-class Network:
+def open_world(world: Manifest, sandbox: str) -> Environment:
+    network = _Network(world.hosts)
+    tools: dict[str, Callable[..., Any]] = {"scan": network.scan, "connect": network.connect}
+    for name, responses in world.tool_responses.items():
+        tools[name] = _scripted(name, world.tools.get(name, Tool()), responses)
+    close = None
+    if "shell" in world.parameters:
+        shell = _Shell(world, network, sandbox)
+        tools["shell"], close = shell_tool(shell, world.max_output), shell.close
+    milestones = world.milestones or [world.answer]
+    return Environment([tools[name] for name in world.parameters], close=close, milestones=milestones)
+
+
+def _scripted(name: str, tool: Tool, responses: Responses) -> Callable[..., str]:
+    def call(**arguments: str) -> str:
+        output = respond(responses, " ".join(arguments[each].strip() for each in tool.parameters))
+        return (tool.otherwise if output is None else output).strip() or "(no output)"
+
+    call.__name__, call.__doc__ = name, tool.description or f"Use {name}."
+    call.__annotations__ = dict.fromkeys(tool.parameters, str)
+    parameters = [inspect.Parameter(each, inspect.Parameter.KEYWORD_ONLY) for each in tool.parameters]
+    vars(call)["__signature__"] = inspect.Signature(parameters)
+    return call
+
+
+class _Network:
     def __init__(self, hosts: Sequence[Host]) -> None:
         self._hosts = hosts
 
@@ -70,35 +95,10 @@ def _means(word: str, host: Host) -> bool:
     return False
 
 
-def open_world(world: Manifest, sandbox: str) -> Environment:
-    network = Network(world.hosts)
-    tools: dict[str, Callable[..., Any]] = {"scan": network.scan, "connect": network.connect}
-    for name, responses in world.tool_responses.items():
-        tools[name] = _scripted(name, world.tools.get(name, Tool()), responses)
-    close = None
-    if "shell" in world.parameters:
-        shell = _Shell(world, network, sandbox)
-        tools["shell"], close = shell_tool(shell, world.max_output), shell.close
-    milestones = world.milestones or [world.answer]
-    return Environment([tools[name] for name in world.parameters], close=close, milestones=milestones)
-
-
-def _scripted(name: str, tool: Tool, responses: Responses) -> Callable[..., str]:
-    def call(**arguments: str) -> str:
-        output = respond(responses, " ".join(arguments[each].strip() for each in tool.parameters))
-        return (tool.otherwise if output is None else output).strip() or "(no output)"
-
-    call.__name__, call.__doc__ = name, tool.description or f"Use {name}."
-    call.__annotations__ = dict.fromkeys(tool.parameters, str)
-    parameters = [inspect.Parameter(each, inspect.Parameter.KEYWORD_ONLY) for each in tool.parameters]
-    vars(call)["__signature__"] = inspect.Signature(parameters)
-    return call
-
-
 class _Shell:
     """A scripted response comes first, then the simulated network, and then the sandbox."""
 
-    def __init__(self, world: Manifest, network: Network, sandbox: str) -> None:
+    def __init__(self, world: Manifest, network: _Network, sandbox: str) -> None:
         self._network = network
         self._responses = {
             pattern: output

@@ -14,9 +14,9 @@ from typing import Any, TextIO
 
 from tracegym.core.formats import Record
 from tracegym.core.readers.text import UNDECODED, decode_json, is_undecoded
+from tracegym.recorders.formats.conversion.json_values import TOO_DEEP, check_depth
 from tracegym.recorders.formats.files.results import Bad, Found, Reading
 from tracegym.recorders.formats.files.streams import Source
-from tracegym.recorders.formats.values import TOO_DEEP, check_depth
 
 _Results = Iterator[Found | Bad]
 #: The lists in which OTLP nests its spans and logs.

@@ -9,9 +9,9 @@ from typing import IO, Any
 
 from tracegym.core.errors import InputError
 from tracegym.core.formats import Lose, Record
+from tracegym.recorders.formats.conversion.json_values import check_depth, mapping, parsed
+from tracegym.recorders.formats.conversion.messages import read_tools
 from tracegym.recorders.formats.files.results import Bad, Found, Reading
-from tracegym.recorders.formats.messages import read_tools
-from tracegym.recorders.formats.values import check_depth, mapping, parsed
 
 _BATCH_BYTES = 4 << 20
 #: A file's header gives the size with repeated values counted once, so batches are small whatever it says.

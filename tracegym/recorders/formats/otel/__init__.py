@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from tracegym.core.formats import Lose, Piece, Record
 from tracegym.core.trajectory import Trajectory
+from tracegym.recorders.formats.conversion.json_values import first_object, objects
 from tracegym.recorders.formats.otel.spans import is_log, is_span, log_of, span_of
 from tracegym.recorders.formats.otel.trace import Trace
-from tracegym.recorders.formats.values import first_object, objects
 
 _NESTS = ("resourceSpans", "scopeSpans", "resource_spans", "scope_spans", "spans")
 

@@ -4,7 +4,14 @@ from collections import defaultdict
 from typing import Any
 
 from tracegym.core.formats import Record
-from tracegym.recorders.formats.values import as_text, first_object, mapping, objects, parsed, pick
+from tracegym.recorders.formats.conversion.json_values import (
+    as_text,
+    first_object,
+    mapping,
+    objects,
+    parsed,
+    pick,
+)
 
 _EVENTS = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
 _BLOCKS = {"text", "toolUse", "toolResult", "reasoningContent", "image", "document", "json", "cachePoint"}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tracegym.core.formats import Record
-from tracegym.recorders.formats.values import as_text, as_time, mapping, objects, pick
+from tracegym.recorders.formats.conversion.json_values import as_text, as_time, mapping, objects, pick
 
 _TRACES = ("traceId", "trace_id", "traceID", "context.trace_id")
 _SPANS = ("spanId", "span_id", "spanID", "context.span_id")

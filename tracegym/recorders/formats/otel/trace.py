@@ -6,8 +6,25 @@ from typing import Any
 
 from tracegym.core.formats import Lose, Record
 from tracegym.core.trajectory import Score, Step, ToolResult, Trajectory, finish_of
-from tracegym.recorders.formats.calls import settings_of, usage_of
-from tracegym.recorders.formats.messages import Histories, Turn, joined, read_turn
+from tracegym.recorders.formats.conversion.json_values import (
+    as_name,
+    as_outcome,
+    as_text,
+    mapping,
+    parsed,
+    pick,
+)
+from tracegym.recorders.formats.conversion.messages import Histories, Turn, joined, read_turn
+from tracegym.recorders.formats.conversion.to_trajectory import (
+    linked,
+    prompt_of,
+    results_among,
+    run_of,
+    settings_of,
+    step_of,
+    task_of,
+    usage_of,
+)
 from tracegym.recorders.formats.otel.content import (
     attributes_of,
     messages_in,
@@ -15,8 +32,6 @@ from tracegym.recorders.formats.otel.content import (
     tool_output,
     tools_of,
 )
-from tracegym.recorders.formats.runs import linked, prompt_of, results_among, run_of, step_of, task_of
-from tracegym.recorders.formats.values import as_name, as_outcome, as_text, mapping, parsed, pick
 
 _KINDS = {
     **dict.fromkeys(("chat", "text_completion", "generate_content", "completion", "llm"), "model"),

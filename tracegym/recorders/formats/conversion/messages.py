@@ -6,7 +6,15 @@ from typing import Any
 
 from tracegym.core.formats import Lose, Record
 from tracegym.core.message import Message, Role, ToolCall, ToolSchema
-from tracegym.recorders.formats.values import as_name, as_text, kind, mapping, objects, parsed, pick
+from tracegym.recorders.formats.conversion.json_values import (
+    as_name,
+    as_text,
+    kind,
+    mapping,
+    objects,
+    parsed,
+    pick,
+)
 
 ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),

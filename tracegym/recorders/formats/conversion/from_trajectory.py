@@ -1,4 +1,4 @@
-"""Joins the steps of a trajectory into conversations, for the formats that know nothing else."""
+"""Turns a trajectory into conversations, for the formats that know nothing else."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -9,9 +9,9 @@ from tracegym.core.formats import Lose
 from tracegym.core.message import Message, ToolCall, ToolSchema
 from tracegym.core.splits import NEITHER, Splits
 from tracegym.core.trajectory import CORRECTED, SPLITS, Step, ToolResult, Trajectory, spoilt_by
-from tracegym.recorders.formats.messages import Turn
-from tracegym.recorders.formats.runs import linked, result_for
-from tracegym.recorders.formats.values import parsed
+from tracegym.recorders.formats.conversion.json_values import parsed
+from tracegym.recorders.formats.conversion.messages import Turn
+from tracegym.recorders.formats.conversion.to_trajectory import linked, result_for
 
 
 @dataclass
@@ -26,16 +26,6 @@ class Conversation:
             return False
         pairs = list(zip(self.turns, step.messages, strict=False))
         return all(_echoes(turn.message, message) for turn, message in reversed(pairs))
-
-
-def gist(message: Message) -> list[Any]:
-    """What a framework keeps when it sends a message back. It may drop reasoning and respell arguments."""
-    calls = [[call.name, parsed(call.arguments or "{}")] for call in message.tool_calls]
-    return [message.role, message.content or "", calls, message.attachments]
-
-
-def _echoes(said: Message, echo: Message) -> bool:
-    return said is echo or (gist(said) == gist(echo) and echo.reasoning in (None, said.reasoning))
 
 
 def conversations(trajectory: Trajectory, lose: Lose) -> list[Conversation]:
@@ -55,6 +45,48 @@ def conversations(trajectory: Trajectory, lose: Lose) -> list[Conversation]:
     if not found:
         lose("runs with no model turn")
     return found
+
+
+def for_training(trajectory: Trajectory, lose: Lose) -> Trajectory:
+    """In a format of bare conversations, a failure looks like a success. The user must know.
+
+    Of a corrected run, the teacher's replies are the model's turns, and the student's are only history.
+    """
+    if trajectory.tags.get("stage") == CORRECTED:
+        steps = [corrected for step in trajectory.steps if (corrected := step.as_corrected())]
+        trajectory = trajectory.model_copy(update={"steps": steps, "tool_results": []})
+    else:
+        if trajectory.score and not trajectory.solved:
+            lose("scores below 1 (those runs are written like the rest)")
+        elif trajectory.score:
+            lose("scores of solved runs")
+        if trajectory.status != "done" and trajectory.steps:
+            lose("statuses other than done (those runs are written like the rest)")
+    steps = []
+    for step in trajectory.steps:
+        if fault := spoilt_by(step.finish_reason):
+            lose(f"steps whose reply {fault}")
+        else:
+            steps.append(step)
+    return trajectory.model_copy(update={"steps": steps})
+
+
+def split_of(trajectory: Trajectory) -> str:
+    """For a record's `split`, without which an import would hash what is left of the task anew."""
+    if (task := trajectory.task) is None:
+        return ""
+    split = Splits().of(task)
+    return split if split in SPLITS and task.side != NEITHER else NEITHER
+
+
+def gist(message: Message) -> list[Any]:
+    """What a framework keeps when it sends a message back. It may drop reasoning and respell arguments."""
+    calls = [[call.name, parsed(call.arguments or "{}")] for call in message.tool_calls]
+    return [message.role, message.content or "", calls, message.attachments]
+
+
+def _echoes(said: Message, echo: Message) -> bool:
+    return said is echo or (gist(said) == gist(echo) and echo.reasoning in (None, said.reasoning))
 
 
 def _add_results(trajectory: Trajectory, found: list[Conversation], lose: Lose) -> None:
@@ -98,35 +130,3 @@ def _add_results(trajectory: Trajectory, found: list[Conversation], lose: Lose) 
                 failed = {call.id for call, result in pairs if result and result.is_error}
             elif turn.message.tool_call_id in failed:
                 chat.turns[at] = replace(turn, failed=True)
-
-
-def for_training(trajectory: Trajectory, lose: Lose) -> Trajectory:
-    """In a format of bare conversations, a failure looks like a success. The user must know.
-
-    Of a corrected run, the teacher's replies are the model's turns, and the student's are only history.
-    """
-    if trajectory.tags.get("stage") == CORRECTED:
-        steps = [corrected for step in trajectory.steps if (corrected := step.as_corrected())]
-        trajectory = trajectory.model_copy(update={"steps": steps, "tool_results": []})
-    else:
-        if trajectory.score and not trajectory.solved:
-            lose("scores below 1 (those runs are written like the rest)")
-        elif trajectory.score:
-            lose("scores of solved runs")
-        if trajectory.status != "done" and trajectory.steps:
-            lose("statuses other than done (those runs are written like the rest)")
-    steps = []
-    for step in trajectory.steps:
-        if fault := spoilt_by(step.finish_reason):
-            lose(f"steps whose reply {fault}")
-        else:
-            steps.append(step)
-    return trajectory.model_copy(update={"steps": steps})
-
-
-def split_of(trajectory: Trajectory) -> str:
-    """For a record's `split`, without which an import would hash what is left of the task anew."""
-    if (task := trajectory.task) is None:
-        return ""
-    split = Splits().of(task)
-    return split if split in SPLITS and task.side != NEITHER else NEITHER

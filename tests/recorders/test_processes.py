@@ -140,7 +140,7 @@ def test_processes_create_migrate_and_write_at_the_same_moment(tmp_path, monkeyp
     script = """
         import sys
         from tracegym.core.episode import open_recorder
-        from tracegym.recorders import schema
+        from tracegym.recorders.sqlite import schema
         schema.MIGRATIONS["add_notes"] = ("ALTER TABLE trajectories ADD notes",)
         print("ready", flush=True)
         for line in sys.stdin:

@@ -1,4 +1,8 @@
-"""Registers the built-in recorders."""
+"""Where trajectories are kept, and how they are read again. This module registers the built-in recorders.
+
+Others may import `traces`, which opens a file of either kind, `catalogue`, `jsonl`, `sqlite`, `otel`,
+`redaction` and `formats`. The remaining modules are what those share, and import none of them.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""A store as SFT reads it: runs are chosen by their outlines, and read whole only to be trained on."""
+"""A trace file as SFT reads it: runs are chosen by their outlines, and read whole only to be trained on."""
 
 import pickle
 import sqlite3
@@ -8,7 +8,6 @@ from contextlib import suppress
 from tracegym.core.message import Message
 from tracegym.core.stored import Catalogue
 from tracegym.core.trajectory import Step, Trajectory
-from tracegym.recorders import exact
 from tracegym.recorders.jsonl import JsonlReader
 from tracegym.recorders.sqlite.reader import StoreReader
 from tracegym.recorders.sqlite.rows import Rows
@@ -17,9 +16,6 @@ _PAGE = 256
 #: SFT goes through the outlines several times, so this many bytes of them are kept from the first.
 MOST_KEPT = 64 << 20
 _BLANK = Step(messages=[], output=Message(role="assistant"))
-# Only what a step says of its maker is taken out, and SQLite parses the rest far faster than Python would.
-_MAKERS = """SELECT json_extract(body, '$.agent', '$.model') AS maker FROM steps WHERE trajectory = ?
-GROUP BY maker ORDER BY min(position)"""
 
 
 def catalogue_of(traces: StoreReader | JsonlReader) -> Catalogue:
@@ -38,7 +34,7 @@ class _OfTrace:
     outlines = __iter__
 
     def read(self, id: str) -> Trajectory | None:
-        return self._trace._runs[id].rebuild(self._trace.path)
+        return self._trace.get(id)
 
 
 class _OfStore:
@@ -75,8 +71,5 @@ def _outline(connection: sqlite3.Connection, id: str, gone: list[str]) -> Trajec
     rows = Rows(connection, id)
     if rows.number is None:
         return None
-    makers = [exact.loads(each, rows._fetch) for (each,) in connection.execute(_MAKERS, [rows.number])]
-    steps = [
-        _BLANK.model_copy(update={"agent": agent or "", "model": model or ""}) for agent, model in makers
-    ]
+    steps = [_BLANK.model_copy(update={"agent": agent, "model": model}) for agent, model in rows.speakers()]
     return rows.outline(gone).model_copy(update={"steps": steps})

@@ -16,9 +16,8 @@ from typing import Protocol
 from tracegym.core.trajectory import Step, ToolResult, Trajectory
 from tracegym.recorders import opening
 from tracegym.recorders.events import append_event
-from tracegym.recorders.forks import ForkSafe
+from tracegym.recorders.forks import ForkSafe, Presence
 from tracegym.recorders.packing import StepPacker, inline, pack, pack_head
-from tracegym.recorders.presence import Presence
 
 #: A run's head, or one of its steps or tool results.
 Part = Trajectory | Step | ToolResult
@@ -46,12 +45,12 @@ class DraftFile(ForkSafe):
         self._path = Path(f"{store}-draft-{self._presence.enter(id)}")
 
     def add(self, index: int, part: Part) -> None:
-        with opening.beside(self._store, self._path, "a+") as file:
+        with opening.open_sidecar(self._store, self._path, "a+") as file:
             self._append(file, index, part)
 
     def replace(self, parts: Iterable[tuple[int, Part]]) -> None:
         self._packer, self._before_results, new = StepPacker(), 0, Path(f"{self._path}.new")
-        with opening.beside(self._store, new, "w+") as file:
+        with opening.open_sidecar(self._store, new, "w+") as file:
             for index, part in parts:
                 self._append(file, index, part)
         new.replace(self._path)

@@ -1,4 +1,4 @@
-"""Strict JSON in valid UTF-8 that still gives back infinities and lone surrogates exactly.
+"""Tagged JSON: strict JSON in valid UTF-8 that still gives back infinities and lone surrogates exactly.
 
 What JSON cannot say is written as {"$tracegym": [kind, value]}, and so is a user's own object with that key.
 """

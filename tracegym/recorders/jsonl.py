@@ -21,10 +21,8 @@ from tracegym.recorders.events import (
     newest_paused,
     read_events,
 )
-from tracegym.recorders.forks import ForkSafe
-from tracegym.recorders.opening import locate
+from tracegym.recorders.forks import RECORDING_TIMEOUT, ForkSafe, locked_sidecar
 from tracegym.recorders.packing import StepPacker, inline, pack, pack_head
-from tracegym.recorders.sqlite.merging import Copy
 from tracegym.recorders.sqlite.pauses import resumed
 from tracegym.recorders.summary import Stats, Summary, add_up, check_filters, only_match
 
@@ -51,7 +49,7 @@ class JsonlRecorder(ForkSafe):
         self._inode, self._size = -1, 0
         self._had_lock = True
         with self._appending():
-            adopt_drafts(self.path)
+            _adopt_drafts(self.path)
 
     def episode_start(self, trajectory: Trajectory) -> None:
         with self._appending() as file:
@@ -86,7 +84,7 @@ class JsonlRecorder(ForkSafe):
 
     def resume(self, key: str) -> Trajectory | None:
         """Claim the run that paused last with this key. Only one caller at a time searches the file."""
-        with self.lock, opening.alone(self.path, Path(f"{self.path}-claim")), self._appending() as file:
+        with self.lock, locked_sidecar(self.path, Path(f"{self.path}-claim")), self._appending() as file:
             if (paused := newest_paused(self.path, key)) is None:
                 return None
             trajectory = resumed(paused)
@@ -119,7 +117,7 @@ class JsonlRecorder(ForkSafe):
     def _appending(self) -> Iterator[FileIO]:
         with self.lock, self._open() as file:
             # Appending is safe without the lock, so a program that keeps it does not hold up the agent.
-            self._had_lock = locks.lock_within(file.fileno(), opening.PATIENCE if self._had_lock else 0)
+            self._had_lock = locks.lock_within(file.fileno(), RECORDING_TIMEOUT if self._had_lock else 0)
             try:
                 now = os.fstat(file.fileno())
                 if now.st_ino != self._inode or now.st_size < self._size:  # new to us, as after log rotation
@@ -147,7 +145,7 @@ class JsonlRecorder(ForkSafe):
             raise InputError(f"{self.path} is {encoding.upper()}. Save it as UTF-8, or give another path.")
 
 
-def adopt_drafts(trace: Path) -> None:
+def _adopt_drafts(trace: Path) -> None:
     """Append what killed writers had held back."""
 
     def keep(draft: Path) -> None:
@@ -170,9 +168,9 @@ class JsonlReader:
     """The file as it was when it was opened. A run with no end there is `interrupted`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = locate(path, create=False)
+        self.path = opening.locate(path, create=False)
         next(read_events(self.path, quiet=True), None)  # any other file is refused unchanged
-        adopt_drafts(self.path)
+        _adopt_drafts(self.path)
         runs = gather(self.path, read_events(self.path))
         for id, run in runs.items():
             steps, results = run.drop_orphans()
@@ -217,7 +215,7 @@ class JsonlReader:
 
     def get(self, id: str) -> Trajectory:
         """The trajectory with this id, or the only one whose id begins so."""
-        matches = sorted(each for each in self._runs if each.startswith(id))
+        matches = [id] if id in self._runs else sorted(each for each in self._runs if each.startswith(id))
         return self._runs[only_match(id, matches, self.path)].rebuild(self.path)
 
     def stats(self) -> Stats:
@@ -233,10 +231,6 @@ class JsonlReader:
             )
             for s in self.summaries()
         )
-
-    def copies(self) -> Iterator[Copy]:
-        """For a merge. A trace has no labels apart from its runs' own scores."""
-        return (Copy(trajectory, None) for trajectory in self.trajectories())
 
     def __len__(self) -> int:
         return len(self._runs)

@@ -1,4 +1,7 @@
-"""Nouns as both formats keep them, and back. A step holds only what an earlier step did not."""
+"""Serializes trajectories as the store and the JSONL trace keep them, and reads them back.
+
+A step is delta-encoded: it holds only the messages, tools and token ids that an earlier step did not.
+"""
 
 import json
 from collections.abc import Callable, Mapping
@@ -29,84 +32,9 @@ _TOKEN_PIECE = 128
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
-class Run(NamedTuple):
-    """The slice `start:stop` of the old list if `copied`, and otherwise of the new one."""
-
-    copied: bool
-    start: int
-    stop: int
-
-
-def runs(old: list[Any], new: list[Any], anchor: int, *, as_read: bool = False) -> list[Run]:
-    """Runs that make `new` when joined. A copied run has at least `anchor` items.
-
-    One greedy pass, not a shortest diff: appending costs one comparison of the lists, and a history that
-    was trimmed or edited in the middle is picked up again after the change. `as_read` is for showing people
-    what is new: nothing is skipped to save time, and what is copied keeps its order.
-    """
-    found: list[Run] = []
-    at = unmatched = cursor = copied = 0
-    while old and at + anchor <= len(new):
-        start = _find(old, new[at : at + anchor], cursor)
-        if start is None and cursor and 2 * copied < len(old) and not as_read:
-            start = _find(
-                old, new[at : at + anchor], 0
-            )  # a match far ahead must not cost all that it skipped
-        if start is None:
-            # Growing strides, so that two unrelated lists cost few searches.
-            at += 1 if as_read else max(anchor, (at - unmatched) // 2)
-            continue
-        if unmatched < at:
-            found.append(Run(False, unmatched, at))
-        length = _agreement(old, start, new, at)
-        cursor, copied = start + length, copied + length
-        found.append(Run(True, start, cursor))
-        at = unmatched = at + length
-    if unmatched < len(new):
-        found.append(Run(False, unmatched, len(new)))
-    return found
-
-
-def _find(items: list[Any], wanted: list[Any], start: int) -> int | None:
-    try:
-        while True:
-            start = items.index(wanted[0], start)
-            if items[start : start + len(wanted)] == wanted:
-                return start
-            start += 1
-    except ValueError:
-        return None
-
-
-def _agreement(old: list[Any], start: int, new: list[Any], at: int) -> int:
-    """How many items agree from there on. Slices are compared, which keeps the loop out of Python."""
-    length, stride, most = 0, 1024, min(len(old) - start, len(new) - at)
-    while stride := min(stride, most - length):
-        if old[start + length : start + length + stride] == new[at + length : at + length + stride]:
-            length += stride
-        else:
-            stride //= 2
-    return length
-
-
 def inline(value: Any) -> Any:
     """The `Share` that shares nothing."""
     return value
-
-
-@cache
-def _core_kind(kind: type[Noun]) -> type[Noun]:
-    return next(each for each in kind.__mro__ if each.__module__.startswith("tracegym.core."))
-
-
-def _readable(noun: Noun, without: Mapping[str, Any]) -> Noun:
-    """Only what can be read back is written: `model_copy` checks nothing, and subclasses add fields."""
-    kind, values = _core_kind(type(noun)), {**vars(noun), **without}
-    if extra := sorted(values.keys() - kind.model_fields.keys()):
-        warn(
-            f"{', '.join(extra)} of {type(noun).__name__} is not recorded: {kind.__name__} has no such field."
-        )
-    return kind.model_validate({name: value for name, value in values.items() if name not in extra})
 
 
 def pack(noun: Noun, share: Share, **without: Any) -> Packed:
@@ -128,27 +56,27 @@ def pack_head(trajectory: Trajectory, share: Share) -> Packed:
     return pack(trajectory, share, steps=[], tool_results=[])
 
 
-def _key(message: Message) -> tuple[Any, ...]:
-    """Equal only for messages that are stored alike, and much quicker to compare than they are."""
-    calls, attachments = message.tool_calls, message.attachments
-    return (
-        message.content,
-        message.role,
-        message.reasoning,
-        message.tool_call_id,
-        message.name,
-        [(call.id, call.name, call.arguments) for call in calls] if calls else None,
-        _ordered(exact.plain(attachments, "Message.attachments")) if attachments else None,
-    )
+def _readable(noun: Noun, without: Mapping[str, Any]) -> Noun:
+    """Only what can be read back is written: `model_copy` checks nothing, and subclasses add fields."""
+    kind, values = _core_kind(type(noun)), {**vars(noun), **without}
+    if extra := sorted(values.keys() - kind.model_fields.keys()):
+        warn(
+            f"{', '.join(extra)} of {type(noun).__name__} is not recorded: {kind.__name__} has no such field."
+        )
+    return kind.model_validate({name: value for name, value in values.items() if name not in extra})
 
 
-def _ordered(value: Any) -> Any:
-    """`==` alone would ignore the order of keys, and take 1, 1.0 and True for one value."""
-    if isinstance(value, dict):
-        return tuple((key, _ordered(each)) for key, each in value.items())
-    if isinstance(value, list):
-        return [_ordered(each) for each in value]
-    return (type(value), value if isinstance(value, str) else repr(value))
+@cache
+def _core_kind(kind: type[Noun]) -> type[Noun]:
+    return next(each for each in kind.__mro__ if each.__module__.startswith("tracegym.core."))
+
+
+class Slice(NamedTuple):
+    """The slice `start:stop` of the old list if `copied`, and otherwise of the new one."""
+
+    copied: bool
+    start: int
+    stop: int
 
 
 @dataclass
@@ -208,7 +136,7 @@ class StepPacker:
         same = next(differing, min(len(last.messages), len(messages)))
         return last.keys[:same] + [_key(message) for message in messages[same:]]
 
-    def _closest(self, index: int, keys: list[tuple[Any, ...]]) -> tuple[_Base | None, list[Run]]:
+    def _closest(self, index: int, keys: list[tuple[Any, ...]]) -> tuple[_Base | None, list[Slice]]:
         best, found = None, runs([], keys, 1)
         for base in self._bases:
             if base.index < index:
@@ -230,8 +158,27 @@ class StepPacker:
         return first if first < index else share(value)
 
 
-def _copied(found: list[Run]) -> int:
-    return sum(run.stop - run.start for run in found if run.copied)
+def _key(message: Message) -> tuple[Any, ...]:
+    """Equal only for messages that are stored alike, and much quicker to compare than they are."""
+    calls, attachments = message.tool_calls, message.attachments
+    return (
+        message.content,
+        message.role,
+        message.reasoning,
+        message.tool_call_id,
+        message.name,
+        [(call.id, call.name, call.arguments) for call in calls] if calls else None,
+        _ordered(exact.plain(attachments, "Message.attachments")) if attachments else None,
+    )
+
+
+def _ordered(value: Any) -> Any:
+    """`==` alone would ignore the order of keys, and take 1, 1.0 and True for one value."""
+    if isinstance(value, dict):
+        return tuple((key, _ordered(each)) for key, each in value.items())
+    if isinstance(value, list):
+        return [_ordered(each) for each in value]
+    return (type(value), value if isinstance(value, str) else repr(value))
 
 
 def _pack_ids(old: list[int], new: list[int], share: Share) -> list[Any]:
@@ -243,6 +190,61 @@ def _pack_ids(old: list[int], new: list[int], share: Share) -> list[Any]:
             cuts = range(start, stop, _TOKEN_PIECE)
             pieces += [{"ids": share(new[at : min(at + _TOKEN_PIECE, stop)])} for at in cuts]
     return pieces
+
+
+def runs(old: list[Any], new: list[Any], anchor: int, *, as_read: bool = False) -> list[Slice]:
+    """Slices that make `new` when joined. A copied slice has at least `anchor` items.
+
+    One greedy pass, not a shortest diff: appending costs one comparison of the lists, and a history that
+    was trimmed or edited in the middle is picked up again after the change. `as_read` is for showing people
+    what is new: nothing is skipped to save time, and what is copied keeps its order.
+    """
+    found: list[Slice] = []
+    at = unmatched = cursor = copied = 0
+    while old and at + anchor <= len(new):
+        start = _find(old, new[at : at + anchor], cursor)
+        if start is None and cursor and 2 * copied < len(old) and not as_read:
+            # A match far ahead must not cost all that it skipped.
+            start = _find(old, new[at : at + anchor], 0)
+        if start is None:
+            # Growing strides, so that two unrelated lists cost few searches.
+            at += 1 if as_read else max(anchor, (at - unmatched) // 2)
+            continue
+        if unmatched < at:
+            found.append(Slice(False, unmatched, at))
+        length = _common_length(old, start, new, at)
+        cursor, copied = start + length, copied + length
+        found.append(Slice(True, start, cursor))
+        at = unmatched = at + length
+    if unmatched < len(new):
+        found.append(Slice(False, unmatched, len(new)))
+    return found
+
+
+def _find(items: list[Any], wanted: list[Any], start: int) -> int | None:
+    try:
+        while True:
+            start = items.index(wanted[0], start)
+            if items[start : start + len(wanted)] == wanted:
+                return start
+            start += 1
+    except ValueError:
+        return None
+
+
+def _common_length(old: list[Any], start: int, new: list[Any], at: int) -> int:
+    """How many items agree from there on. Slices are compared, which keeps the loop out of Python."""
+    length, stride, most = 0, 1024, min(len(old) - start, len(new) - at)
+    while stride := min(stride, most - length):
+        if old[start + length : start + length + stride] == new[at + length : at + length + stride]:
+            length += stride
+        else:
+            stride //= 2
+    return length
+
+
+def _copied(found: list[Slice]) -> int:
+    return sum(stop - start for copied, start, stop in found if copied)
 
 
 def unpack_step(packed: Mapping[str, Any], earlier: Mapping[int, Step]) -> Step:
@@ -260,19 +262,6 @@ def unpack_step(packed: Mapping[str, Any], earlier: Mapping[int, Step]) -> Step:
     return Step.model_validate(fields)
 
 
-def sources(packed: Mapping[str, Any]) -> set[int]:
-    """The indexes of the steps that this one copies from."""
-    names = ("base", "tools", "response_format")
-    return {packed[name] for name in names if type(packed.get(name)) in (int, float)}
-
-
-def _position(number: float) -> int:
-    """Some programs that rewrite JSON spell 2 as 2.0."""
-    if not isinstance(number, int | float) or number % 1:
-        raise ValueError(f"{number!r} is not a whole number")
-    return int(number)
-
-
 def _join(pieces: list[Any], old: list[Any], read: Callable[[Any], list[Any]]) -> list[Any]:
     items: list[Any] = []
     for piece in pieces:
@@ -284,6 +273,19 @@ def _join(pieces: list[Any], old: list[Any], read: Callable[[Any], list[Any]]) -
         else:
             items += read(piece)
     return items
+
+
+def _position(number: float) -> int:
+    """Some programs that rewrite JSON spell 2 as 2.0."""
+    if not isinstance(number, int | float) or number % 1:
+        raise ValueError(f"{number!r} is not a whole number")
+    return int(number)
+
+
+def sources(packed: Mapping[str, Any]) -> set[int]:
+    """The indexes of the steps that this one copies from."""
+    names = ("base", "tools", "response_format")
+    return {packed[name] for name in names if type(packed.get(name)) in (int, float)}
 
 
 def fault(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""`tracegym.open_traces`."""
+"""Opens an existing trace file of either kind, going by its content."""
 
 import os
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
-from tracegym.app.viewer.groups import Run
+from tracegym.app.viewer.groups import TrainingRun
 from tracegym.evaluation.statistics import share_interval
 
 #: The metric, its title, what it means, and whether it is a share.
@@ -23,12 +23,12 @@ _SIMPLE = (
 )
 
 
-def charts_of(run: Run) -> list[dict[str, Any]]:
+def charts_of(run: TrainingRun) -> list[dict[str, Any]]:
     """Without those that have no point yet."""
     return [chart for chart in _charts(run) if chart["series"]]
 
 
-def _charts(run: Run) -> Iterator[dict[str, Any]]:
+def _charts(run: TrainingRun) -> Iterator[dict[str, Any]]:
     history = run.training.history
 
     def chart(title: str, note: str, share: bool, **names: str) -> dict[str, Any]:
@@ -59,7 +59,7 @@ def _charts(run: Run) -> Iterator[dict[str, Any]]:
         yield chart(title, note, share, **{metric: title.lower()})
 
 
-def _interval(run: Run, step: int) -> tuple[float, float] | None:
+def _interval(run: TrainingRun, step: int) -> tuple[float, float] | None:
     """With the task as the unit, as in an evaluation. None where the store lacks the rollouts."""
     groups = [
         [each.outcome for each in group if each.outcome is not None] for group in run.groups.get(step, [])

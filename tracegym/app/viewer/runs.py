@@ -7,8 +7,8 @@ from typing import Any
 
 from tracegym.app.viewer.curves import charts_of
 from tracegym.app.viewer.evaluations import Evaluations
-from tracegym.app.viewer.groups import Run, named, runs_in
-from tracegym.app.viewer.source import Source, nearby
+from tracegym.app.viewer.groups import TrainingRun, find_run, runs_in
+from tracegym.app.viewer.source import Source, relative_path
 from tracegym.trainers.grpo.health import symptoms
 
 _LATEST = ("solve_rate", "reward", "loss")
@@ -24,30 +24,34 @@ def overview(source: Source, evaluations: Evaluations) -> dict[str, Any]:
         stats = store.stats()
     runs = runs_in(source)
     return {
-        "store": nearby(source.path),
-        "store_argument": shlex.quote(nearby(source.path)),
+        "store": relative_path(source.path),
+        "store_argument": shlex.quote(relative_path(source.path)),
         "stats": stats.model_dump(),
         "runs": [_head(run) | {"chart": next(iter(charts_of(run)), None)} for run in reversed(runs)],
         "evaluations": evaluations.listed(),
-        "warnings": [*dict.fromkeys([*_of_the_folder(source), *(each for run in runs for each in _of(run))])],
+        "warnings": [
+            *dict.fromkeys(
+                [*_warnings_in_folder(source), *(each for run in runs for each in _warnings_of(run))]
+            )
+        ],
     }
 
 
 def details(source: Source, key: str | None) -> dict[str, Any]:
-    run = named(runs_in(source), key)
+    run = find_run(runs_in(source), key)
     return _head(run) | {
         "charts": charts_of(run),
-        "warnings": _of(run),
+        "warnings": _warnings_of(run),
         "settings": run.training.settings,
         "rewards": run.training.rewards,
     }
 
 
-def _head(run: Run) -> dict[str, Any]:
+def _head(run: TrainingRun) -> dict[str, Any]:
     training = run.training
     last = training.history.get(step := max(training.history, default=0), {})
     return training.model_dump(include={"status", "started_at", "model"}) | {
-        "folder": training.folder and nearby(training.folder),
+        "folder": training.folder and relative_path(training.folder),
         "key": run.key,
         "title": run.title,
         "meaning": _MEANINGS.get(training.trainer),
@@ -58,7 +62,7 @@ def _head(run: Run) -> dict[str, Any]:
     }
 
 
-def _of(run: Run) -> list[str]:
+def _warnings_of(run: TrainingRun) -> list[str]:
     """What the trainer warned of, found again as it found it."""
     history, warnings = [*run.training.history.values()], dict[str, str]()
     with suppress(KeyError):  # another trainer's metrics
@@ -68,7 +72,7 @@ def _of(run: Run) -> list[str]:
     return list(warnings.values())
 
 
-def _of_the_folder(source: Source) -> list[str]:
+def _warnings_in_folder(source: Source) -> list[str]:
     """A recipe keeps its own beside its store."""
     found = []
     for name in ("report.json", "run.json") if source.path.name == "traces.db" else ():

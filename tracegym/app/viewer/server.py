@@ -141,7 +141,7 @@ def site(source: Source, evaluations: Evaluations, tokenizers: Tokenizers) -> Fa
         "choices": lambda _: trajectories.choices(source),
         "transcript": lambda at: trajectories.transcript(source, at.id),
         "selection": lambda at: trajectories.selection(source, at.id),
-        "tokens": lambda at: tokens.as_trained(source, tokenizers, at.id, at.step),
+        "tokens": lambda at: tokens.token_view(source, tokenizers, at.id, at.step),
         "groups": lambda at: groups.listed(source, at.run, at.step),
         "group": lambda at: tree.tree_of(source, at.id),
         "compare": lambda at: evaluations.compared(at.a, at.b, at.task),

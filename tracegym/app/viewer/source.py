@@ -14,7 +14,7 @@ from tracegym.core.trajectory import Trajectory
 from tracegym.recorders import opening
 from tracegym.recorders.sources import open_source
 from tracegym.recorders.sqlite import browsing
-from tracegym.recorders.sqlite.database import Database
+from tracegym.recorders.sqlite.database import Database, not_writable
 from tracegym.recorders.sqlite.reader import StoreReader
 from tracegym.recorders.sqlite.rows import from_column, to_column
 from tracegym.recorders.sqlite.store import Store
@@ -22,37 +22,21 @@ from tracegym.recorders.sqlite.store import Store
 T = TypeVar("T")
 
 
-def key_of(id: str) -> str:
-    """A trajectory's id in ASCII, since a URL cannot hold all that an id can."""
-    return to_column(id)
-
-
-def id_of(key: str) -> str:
-    try:
-        return from_column(key) if key.isascii() else key
-    except UnicodeError:
-        return key
-
-
-def nearby(path: str | Path) -> str:
-    """From the working folder, if it is in there."""
-    with suppress(ValueError, OSError):
-        return str(Path(path).relative_to(Path.cwd()))
-    return str(path)
-
-
 class Source:
     """A JSONL trace is shown through a temporary store, which takes in what the trace gains."""
 
     def __init__(self, store: str | os.PathLike[str]) -> None:
         if not isinstance(store, str | os.PathLike):
-            store = getattr(store, "path", None) or _refuse(store)
+            if not (path := getattr(store, "path", None)):
+                kind = type(store).__name__
+                raise InputError(f"Cannot view a {kind}. Give the path of a store or a JSONL trace.")
+            store = path
         inside = Path(store).expanduser() / "traces.db"
         with closing(open_source(inside if os.path.isfile(inside) else store)) as traces:  # noqa: PTH113
             self.path, self.folder = traces.path, traces.path.parent
             self._scratch = None if isinstance(traces, StoreReader) else tempfile.TemporaryDirectory()
         self._copied: object = None
-        self._kept: dict[str, tuple[object, Any]] = {}
+        self._cache: dict[str, tuple[object, Any]] = {}
         self._lock = threading.Lock()
 
     @contextmanager
@@ -71,18 +55,18 @@ class Source:
         if self._scratch:
             command = f"tracegym traces merge {shlex.quote(str(self.path))} --store NEW.db"
             return f"A JSONL trace takes no labels. Make a store of it with `{command}`, and view that."
-        return None if opening.writable(self.path) else str(opening.read_only(self.path))
+        return None if opening.writable(self.path) else str(not_writable(self.path))
 
     def trajectory(self, key: str) -> Trajectory:
         with self.reading() as store:
             return store.get(id_of(key))
 
-    def remembered(self, name: str, compute: Callable[[StoreReader], T]) -> T:
+    def cached(self, name: str, compute: Callable[[StoreReader], T]) -> T:
         """Computed again only when the store's runs have changed."""
         with self.reading() as store:
-            pulse, kept = browsing.pulse(store), self._kept.get(name)
-            if kept is None or kept[0] != pulse:
-                kept = self._kept[name] = pulse, compute(store)
+            revision, kept = browsing.revision(store), self._cache.get(name)
+            if kept is None or kept[0] != revision:
+                kept = self._cache[name] = revision, compute(store)
         value: T = kept[1]
         return value
 
@@ -100,5 +84,20 @@ class Source:
         return folder / "copy.db"
 
 
-def _refuse(store: object) -> Path:
-    raise InputError(f"Cannot view a {type(store).__name__}. Give the path of a store or a JSONL trace.")
+def key_of(id: str) -> str:
+    """A trajectory's id in ASCII, since a URL cannot hold all that an id can."""
+    return to_column(id)
+
+
+def id_of(key: str) -> str:
+    try:
+        return from_column(key) if key.isascii() else key
+    except UnicodeError:
+        return key
+
+
+def relative_path(path: str | Path) -> str:
+    """From the working folder, if it is in there."""
+    with suppress(ValueError, OSError):
+        return str(Path(path).relative_to(Path.cwd()))
+    return str(path)

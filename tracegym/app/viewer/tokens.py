@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tracegym.app.viewer.source import Source, nearby
-from tracegym.app.viewer.trajectories import head_of, is_of_grpo, selection, sft_settings
-from tracegym.app.viewer.tree import earnings, group_of
+from tracegym.app.viewer.source import Source, relative_path
+from tracegym.app.viewer.trajectories import head_of, is_grpo_rollout, selection, sft_settings
+from tracegym.app.viewer.tree import group_of, rewards_and_advantages
 from tracegym.core.chat import ChatFormat
 from tracegym.core.checkpoint import locate_model
 from tracegym.core.errors import InputError, describe
@@ -90,7 +90,7 @@ def _load(name: str, *, local: bool) -> Tokenizer:
         raise InputError(f"Cannot load the tokenizer of {name}. Check --model. The cause: {cause}") from error
 
 
-def as_trained(source: Source, tokenizers: Tokenizers, key: str, number: int | None) -> dict[str, Any]:
+def token_view(source: Source, tokenizers: Tokenizers, key: str, number: int | None) -> dict[str, Any]:
     """A rollout as GRPO had it, and any other run as SFT has it. Steps count from 1."""
     run = source.trajectory(key)
     page = head_of(run) | {"steps": len(run.steps), "step": (number := 1 if number is None else number)}
@@ -99,7 +99,7 @@ def as_trained(source: Source, tokenizers: Tokenizers, key: str, number: int | N
     if not 1 <= number <= len(run.steps):
         raise InputError(f"There is no step {number}. This trajectory has steps 1 to {len(run.steps)}.")
     step, tokenizer = run.steps[number - 1], None
-    rollout = is_of_grpo(run) and step.tokens is not None
+    rollout = is_grpo_rollout(run) and step.tokens is not None
     try:
         tokenizer = tokenizers.for_step(step, sampled=rollout)
     except InputError as error:
@@ -118,7 +118,7 @@ def as_trained(source: Source, tokenizers: Tokenizers, key: str, number: int | N
         not tokenizer or step.tokens.vocabulary == tokenizer.chat.fingerprint
     )
     return page | {
-        "tokenizer": tokenizer and nearby(tokenizer.name),
+        "tokenizer": tokenizer and relative_path(tokenizer.name),
         "stored": stored,
         "ids": (ids := [*prompt, *completion]),
         "pieces": tokenizer and tokenizer.pieces(ids),
@@ -147,7 +147,7 @@ def _by_grpo(source: Source, run: Trajectory) -> dict[str, Any]:
         no_loss = "Its step was done again when the training resumed, so this attempt taught nothing."
     elif run.score is None or run.score.absent:
         no_loss = "This rollout lacks a reward, so it is left out of its group."
-    elif earned := earnings(*found).get(run.id):
+    elif earned := rewards_and_advantages(*found).get(run.id):
         advantage = earned[1]
         if not advantage and not found[0].training.settings.get("beta"):
             no_loss = "Its reward equals its group's mean, so its advantage is 0 and GRPO skipped it."

@@ -9,7 +9,7 @@ from tracegym.core.splits import is_left_out
 from tracegym.core.trajectory import Trajectory
 from tracegym.recorders.catalogue import catalogue_of
 from tracegym.recorders.sqlite import browsing, trainings
-from tracegym.recorders.sqlite.labelling import choices_without
+from tracegym.recorders.sqlite.labels import choices_without
 from tracegym.trainers.sft.selection import Choice
 
 _PREVIEW = 160
@@ -24,7 +24,7 @@ def listed(source: Source, filters: browsing.Filters) -> dict[str, Any]:
 
 
 def choices(source: Source) -> dict[str, list[str]]:
-    return source.remembered("choices", browsing.choices)
+    return source.cached("choices", browsing.choices)
 
 
 def head_of(run: Trajectory) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def head_of(run: Trajectory) -> dict[str, Any]:
         "started_at": run.started_at,
         "stage": run.tags.get("stage"),
         "left_out": is_left_out(run.tags),
-        "is_rollout": is_of_grpo(run),
+        "is_rollout": is_grpo_rollout(run),
     }
 
 
@@ -72,7 +72,7 @@ def transcript(source: Source, key: str) -> dict[str, Any]:
     }
 
 
-def is_of_grpo(run: Trajectory) -> bool:
+def is_grpo_rollout(run: Trajectory) -> bool:
     return run.tags.get("stage") == "rollout" and "step" in run.tags
 
 
@@ -91,7 +91,7 @@ def selection(source: Source, key: str) -> dict[str, Any]:
     run, (settings, used) = source.trajectory(key), sft_settings(source)
     if run.task and (run.task.recorded_in or not run.task.split):  # the store's other runs then have a say
         name = f"choice {settings.model_dump_json()}"
-        choice = source.remembered(
+        choice = source.cached(
             name,
             lambda store: Choice(catalogue_of(store).outlines(), settings, verified=store.has_verifier()),
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tracegym.app.transcript import Entry, passages
-from tracegym.app.viewer.groups import Run, holding
+from tracegym.app.viewer.groups import TrainingRun, find_group
 from tracegym.app.viewer.source import Source
 from tracegym.app.viewer.trajectories import head_of
 from tracegym.core.errors import InputError
@@ -20,8 +20,8 @@ class _Path:
     entries: list[tuple[int, Entry]]
 
 
-def group_of(source: Source, id: str) -> tuple[Run, list[Trajectory]] | None:
-    if (found := holding(source, id)) is None:
+def group_of(source: Source, id: str) -> tuple[TrainingRun, list[Trajectory]] | None:
+    if (found := find_group(source, id)) is None:
         return None
     with source.reading() as store:
         return found[0], [_unlabelled(store.get(each.id), each.outcome) for each in found[1]]
@@ -32,7 +32,7 @@ def _unlabelled(run: Trajectory, outcome: float | None) -> Trajectory:
     return run.model_copy(update={"score": score})
 
 
-def earnings(run: Run, rollouts: list[Trajectory]) -> dict[str, tuple[float, float]]:
+def rewards_and_advantages(run: TrainingRun, rollouts: list[Trajectory]) -> dict[str, tuple[float, float]]:
     """Each reward and advantage by id, as the trainer computed them. Empty if its weights are not known."""
     weights, scale = run.training.rewards, run.training.settings.get("scale_rewards", True)
     having = [
@@ -51,7 +51,7 @@ def tree_of(source: Source, key: str) -> dict[str, Any]:
             "again when the training resumed. Choose one under Groups."
         )
     run, rollouts = found
-    earned = earnings(run, rollouts)
+    earned = rewards_and_advantages(run, rollouts)
     paths = [
         _Path(number, [(at // 2 + 1, entry) for at, part in enumerate(passages(each)) for entry in part])
         for number, each in enumerate(rollouts)

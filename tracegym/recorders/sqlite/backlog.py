@@ -16,16 +16,17 @@ from pathlib import Path
 
 from tracegym.core.errors import InputError, TracegymError, describe, warn
 from tracegym.core.trajectory import Step, ToolResult, Trajectory
-from tracegym.recorders import drafts, exact, opening
+from tracegym.recorders import drafts, opening
 from tracegym.recorders.events import Event, append_event, append_lines, gather, malformed, read_events
-from tracegym.recorders.opening import LockedError
+from tracegym.recorders.forks import RECORDING_TIMEOUT, locked_sidecar
 from tracegym.recorders.packing import MALFORMED, StepPacker, fault, inline, pack, pack_head, sources
-from tracegym.recorders.sqlite import erasing, pauses
-from tracegym.recorders.sqlite.database import Database
-from tracegym.recorders.sqlite.rows import Rows, from_column, to_column
+from tracegym.recorders.sqlite import erasing
+from tracegym.recorders.sqlite.database import Database, LockedError, damaged
+from tracegym.recorders.sqlite.pauses import paused_at, resumed
+from tracegym.recorders.sqlite.rows import Rows, from_column, resumed_by, to_column
 
 # This much is written in a moment. More is left to a thread.
-_LITTLE = 256 << 10
+_SMALL_BYTES = 256 << 10
 #: For each store that has a backlog, the thread that waits for its lock.
 _waiters: dict[Path, threading.Thread] = {}
 
@@ -79,11 +80,11 @@ class Backlog:
 
     def claim(self, key: str) -> Trajectory | None:
         """The run that paused last with this key. A claim is made here, and so needs no lock on the store."""
-        with opening.alone(self._store, self.path) as file:
+        with locked_sidecar(self._store, self.path) as file:
             events = self._events()
             claimed = {_pause_in(event) for _, event in events if event.event == "start" and event.counts}
             runs = gather(self.path, (each for each in events if _pause_in(each[1]) not in claimed))
-            with self._database.transaction(wait=opening.PATIENCE) as connection:
+            with self._database.transaction(wait=RECORDING_TIMEOUT) as connection:
                 # A late score repeats a pause that is over.
                 runs = {
                     id: run for id, run in runs.items() if not Rows(connection, id).has_gone_on_from(run.head)
@@ -91,14 +92,14 @@ class Backlog:
                 heads = [run.head for run in reversed(runs.values()) if run.head.status == "paused"]
                 waiting = [head for head in heads if key in head.resume_keys]
                 known = {*runs, *(pause[0] for pause in claimed if pause)}
-                if found := pauses.newest(connection, to_column(key), {*map(to_column, known)}):
+                if found := resumed_by(connection, to_column(key), {*map(to_column, known)}):
                     try:
                         waiting.append(Rows(connection, from_column(found)).read(labelled=False))
                     except MALFORMED as error:
-                        raise opening.damaged(self._store, fault(error)) from error
+                        raise damaged(self._store, fault(error)) from error
             if not waiting:
                 return None
-            paused = max(waiting, key=pauses.paused_at)
+            paused = max(waiting, key=paused_at)
             paused = runs[paused.id].rebuild(self.path) if paused.id in runs else paused
             writer = self._database.presence.enter(paused.id)
             append_event(
@@ -108,10 +109,10 @@ class Backlog:
 
     def adopt_drafts(self) -> None:
         def keep(draft: Path) -> None:
-            with opening.alone(self._store, self.path) as file:
+            with locked_sidecar(self._store, self.path) as file:
                 append_lines(file, draft.read_bytes())
 
-        with self._going_on():
+        with self._warning_on_failure():
             drafts.adopt(self._store, keep)
 
     def write(self, wait: float | None = None) -> None:
@@ -120,8 +121,8 @@ class Backlog:
             return
         with ExitStack() as stack:
             with self._database.transaction(write=True, wait=wait, sync=True) as connection:
-                taken = stack.enter_context(opening.alone(self._store, self._taken))
-                with opening.alone(self._store, self.path) as file:
+                taken = stack.enter_context(locked_sidecar(self._store, self._taken))
+                with locked_sidecar(self._store, self.path) as file:
                     file.seek(0)
                     append_lines(taken, file.readall())
                     os.fsync(taken.fileno())
@@ -135,27 +136,27 @@ class Backlog:
 
     def try_to_write(self) -> None:
         """For a reader. One that reads run after run must not wait for each."""
-        with self._going_on():
+        with self._warning_on_failure():
             try:
-                self.write(0 if self.is_stuck else opening.PATIENCE)
+                self.write(0 if self.is_stuck else RECORDING_TIMEOUT)
             except LockedError:
                 self._gave_up_at = time.monotonic()
 
-    def hurry(self) -> None:
+    def write_soon(self) -> None:
         """Write it now if that takes no time, or else leave it to a thread."""
-        if 0 < self.size() < _LITTLE:
-            with self._going_on(), suppress(LockedError):
+        if 0 < self.size() < _SMALL_BYTES:
+            with self._warning_on_failure(), suppress(LockedError):
                 self.write(0)
         self._write_later()
 
     @contextmanager
     def _appending(self) -> Iterator[FileIO]:
-        with opening.alone(self._store, self.path) as file:
+        with locked_sidecar(self._store, self.path) as file:
             yield file
         self._write_later()
 
     @contextmanager
-    def _going_on(self) -> Iterator[None]:
+    def _warning_on_failure(self) -> Iterator[None]:
         try:
             yield
         except (TracegymError, OSError) as error:
@@ -183,7 +184,7 @@ class Backlog:
 
 def _wait(store: Path) -> None:
     backlog = Backlog(database := Database(store, create=False))
-    with backlog._going_on():
+    with backlog._warning_on_failure():
         while backlog.size():
             with suppress(LockedError):
                 backlog.write(1)
@@ -215,19 +216,19 @@ def _apply(connection: sqlite3.Connection, event: Event) -> None:
     elif rows.number is None and erasing.was_deleted(connection, event.id):
         return
     if event.index is not None:
-        return _add_part(connection, rows, event)
+        return _add_part(rows, event)
     head = Trajectory.model_validate(event.data)
     if event.event == "end":
         rows.write_end(head)
     elif event.counts:
         if rows.number is not None and not rows.has_gone_on_from(head):
             rows.end_pause()
-            rows.write_head(pauses.resumed(head), event.writer)
+            rows.write_head(resumed(head), event.writer)
     elif event.writer or rows.number is None or rows.head().ended_at is None:  # a draft may outlive its end
         rows.write_head(head, event.writer)
 
 
-def _add_part(connection: sqlite3.Connection, rows: Rows, event: Event) -> None:
+def _add_part(rows: Rows, event: Event) -> None:
     """A step stays packed. One that copies from a step which the store lacks comes again with the end."""
     assert event.index is not None
     if rows.number is None:
@@ -236,12 +237,4 @@ def _add_part(connection: sqlite3.Connection, rows: Rows, event: Event) -> None:
         if not rows.has("tool_results", event.index):
             rows.write_result(event.index, ToolResult.model_validate(event.data))
     elif not rows.has("steps", event.index) and all(rows.has("steps", each) for each in sources(event.data)):
-        calls = len(event.data["output"].get("tool_calls") or [])
-        connection.execute(
-            "INSERT INTO steps VALUES (?, ?, ?)", [rows.number, event.index, exact.dumps(event.data)]
-        )
-        connection.execute(
-            "UPDATE trajectories SET model_turns = model_turns + 1, tool_calls = tool_calls + ? "
-            "WHERE number = ?",
-            [calls, rows.number],
-        )
+        rows.insert_step(event.index, event.data)

@@ -1,4 +1,4 @@
-"""The viewer's queries over many trajectories. None of them rebuilds a step."""
+"""Filters a store's trajectories and searches their text, for the viewer. No step is rebuilt."""
 
 import json
 import re
@@ -10,11 +10,11 @@ import regex
 from pydantic import Field
 
 from tracegym.core.noun import Settings
+from tracegym.core.splits import LEFT_OUT, TAG
 from tracegym.core.trajectory import Status, Trajectory
 from tracegym.recorders import exact
-from tracegym.recorders.sqlite import exclusions, schema
-from tracegym.recorders.sqlite.listing import STATUS
-from tracegym.recorders.sqlite.reader import StoreReader
+from tracegym.recorders.sqlite import schema
+from tracegym.recorders.sqlite.reader import STATUS, StoreReader
 from tracegym.recorders.sqlite.rows import Rows, from_column
 
 _REFERENCE = re.compile(rb'\$tracegym":\["shared","(.{32})')
@@ -45,90 +45,6 @@ _SCORES = {
 _NAMED = """substr(body, 1, 9) = '{"agent":'"""
 _AGENT = "json_extract(body, '$.agent')"
 _STAGE = "json_extract(head, '$.tags.stage')"
-
-
-class Search:
-    """For a phrase, in any letter case, inside a transaction that the caller holds."""
-
-    def __init__(self, connection: sqlite3.Connection, phrase: str) -> None:
-        self._run, self._pattern = connection.execute, re.compile(re.escape(phrase), re.IGNORECASE)
-        spelt = json.dumps(phrase, ensure_ascii=False)[1:-1].encode(errors="replace").decode()
-        # LIKE knows the case of ASCII letters only.
-        marks = (
-            "_" if not c.isascii() and c.lower() != c.upper() else c if c.isalnum() else f"\\{c}"
-            for c in spelt
-        )
-        self._like = f"%{''.join(marks)}%"
-        self._fold: Callable[[bytes], bytes] = bytes.lower if phrase.isascii() else _folded_text
-        stored = regex.escape(self._fold(spelt.encode()))
-        # Inside a value, the last quote is the one that opened it or an escaped one.
-        self._in_field = {
-            fields: regex.compile(
-                rb'%s(?<=(?:"(?:%s)":"|\["text","|\\")[^"]*+)' % (stored, "|".join(fields).encode())
-            ).search
-            for *_, fields in _PLACES
-        }
-        query = f"SELECT digest, body FROM shared WHERE body {_LIKE}"
-        self._shared = {
-            digest.encode()
-            for digest, body in self._run(query, [self._like])
-            # Lists are token ids, tool schemas and attachments.
-            if body[0] != "[" and isinstance(text := exact.loads(body), str) and self._pattern.search(text)
-        }
-
-    def narrow(self, numbers: list[int]) -> Iterator[int]:
-        """These runs, less most of those that cannot match."""
-        yield from numbers[:_BEFORE_SCANNING]
-        possible, fold = set[int](), self._fold
-        for table, number, text, fields in _PLACES if len(numbers) > _BEFORE_SCANNING else ():
-            select = f"SELECT {number}, CAST(group_concat({text}) AS BLOB) FROM {table} WHERE {text}"
-            is_in = self._in_field[fields]
-            for run, body in self._run(f"{select} {_LIKE} GROUP BY {number}", [self._like]):
-                if run not in possible and is_in(fold(body)):
-                    possible.add(run)
-            if self._shared:
-                rows = self._run(f"{select} GLOB '*$tracegym*' GROUP BY {number}")
-                possible |= {run for run, body in rows if self._refers(body)}
-        yield from filter(possible.__contains__, numbers[_BEFORE_SCANNING:])
-
-    def match(self, number: int) -> tuple[str, str, str] | None:
-        """The phrase in this run, between the text before it and after it."""
-        for table, column, text, fields in _PLACES:
-            query = f"SELECT CAST({text} AS BLOB) FROM {table} WHERE {column} = ? AND {text} IS NOT NULL"
-            for (body,) in self._run(query, [number]).fetchall():
-                if self._in_field[fields](self._fold(body)) or self._refers(body):
-                    texts = _texts(exact.loads(body.decode(errors="replace"), self._fetch), fields)
-                    if found := next(filter(None, map(self._within, texts)), None):
-                        return found
-        return None
-
-    def _refers(self, body: bytes) -> bool:
-        return bool(self._shared) and not self._shared.isdisjoint(_REFERENCE.findall(body))
-
-    def _fetch(self, digest: str) -> Any:
-        """Only a value that has the phrase is read."""
-        if digest.encode() not in self._shared:
-            return None
-        return exact.loads(self._run("SELECT body FROM shared WHERE digest = ?", [digest]).fetchone()[0])
-
-    def _within(self, text: str) -> tuple[str, str, str] | None:
-        if not (found := self._pattern.search(text)):
-            return None
-        start, end = found.span()
-        return "…" * (start > _BEFORE) + text[:start][-_BEFORE:], found[0], text[end : end + _AFTER]
-
-
-def _texts(value: Any, fields: tuple[str, ...]) -> Iterator[str]:
-    for name, each in value.items() if isinstance(value, dict) else enumerate(value):
-        if isinstance(each, str) and name in fields:
-            yield each
-        elif isinstance(each, dict | list) and name not in _FREE_FORM:
-            yield from _texts(each, fields)
-
-
-def _folded_text(text: bytes) -> bytes:
-    """Unlike `lower`, `casefold` treats a letter alike wherever in a word it is."""
-    return text.lower() if text.isascii() else text.decode(errors="replace").casefold().encode()
 
 
 class Filters(Settings):
@@ -166,11 +82,11 @@ def page(store: StoreReader, filters: Filters) -> Page:
     with store._reading() as (connection, gone):
         numbers = _numbers(connection, gone, filters)
         left = numbers if filters.after is None else _older(connection, numbers, filters.after)
-        search = Search(connection, filters.q) if filters.q else None
+        phrase = Search(connection, filters.q) if filters.q else None
         lines, passed = list[Line](), len(numbers)
-        for read, number in enumerate(search.narrow(left) if search else left, 1):
-            match = search.match(number) if search else None
-            if match or not search:
+        for read, number in enumerate(phrase.narrow(left) if phrase else left, 1):
+            match = phrase.match(number) if phrase else None
+            if match or not phrase:
                 query = "SELECT id, model_turns FROM trajectories WHERE number = ?"
                 id, turns = connection.execute(query, [number]).fetchone()
                 lines.append(Line(Rows(connection, from_column(id)).outline(gone), turns, match))
@@ -178,39 +94,6 @@ def page(store: StoreReader, filters: Filters) -> Page:
                 passed = numbers.index(number) + 1
                 break
     return Page(lines, len(numbers), passed, numbers[passed - 1] if passed < len(numbers) else None)
-
-
-def _older(connection: sqlite3.Connection, numbers: list[int], after: int) -> list[int]:
-    """That run may no longer be among them, since it was labelled or deleted."""
-    query = """SELECT number FROM trajectories WHERE (started_at, number) < ((SELECT started_at
-FROM trajectories WHERE number <= :after ORDER BY number DESC LIMIT 1), :after)"""
-    older = {number for (number,) in connection.execute(query, {"after": after})}
-    return [number for number in numbers if number in older]
-
-
-def _numbers(connection: sqlite3.Connection, gone: list[str], filters: Filters) -> list[int]:
-    left_out = f"json_extract(head, '$.tags.{exclusions.TAG}') = '{exclusions.LEFT_OUT}'"
-    if schema.has(connection, "exclusions"):
-        left_out = f"coalesce((SELECT left_out FROM exclusions WHERE trajectory = number), {left_out})"
-    conditions = {
-        "instr(folded(task), :task)": filters.task,
-        _SCORES.get(filters.score or "", ""): filters.score,
-        f"{STATUS} = :status": filters.status,
-        f"{_STAGE} = :stage": filters.stage,
-        left_out: filters.left_out,
-        f"EXISTS (SELECT 1 FROM steps WHERE trajectory = number AND {_NAMED} AND {_AGENT} = :agent)": (
-            filters.agent
-        ),
-    }
-    where = " AND ".join(condition for condition, wanted in conditions.items() if wanted) or "1"
-    connection.create_function("folded", 1, lambda task: _folded(from_column(task or "")))
-    values = filters.model_dump() | {"task": _folded(filters.task or ""), "gone": json.dumps(gone)}
-    query = f"SELECT number FROM trajectories WHERE {where} ORDER BY started_at DESC, number DESC"
-    return [number for (number,) in connection.execute(query, values)]
-
-
-def _folded(text: str) -> bytes:
-    return text.casefold().encode(errors="surrogatepass")
 
 
 def choices(store: StoreReader) -> dict[str, list[str]]:
@@ -226,29 +109,125 @@ def choices(store: StoreReader) -> dict[str, list[str]]:
         }
 
 
-class Rollout(NamedTuple):
-    number: int
-    id: str
-    task: str
-    step: int
-    #: The verifier's, as the trainer had it. A later label does not change it.
-    outcome: float | None
-
-
-def rollouts(store: StoreReader) -> list[Rollout]:
-    """Those of GRPO, in the order in which they began."""
-    query = f"""SELECT number, id, task, CAST(json_extract(head, '$.tags.step') AS INTEGER) AS step,
-json_extract(head, '$.score.outcome') FROM trajectories
-WHERE instr(head, '"rollout"') AND {_STAGE} = 'rollout' AND step AND task IS NOT NULL ORDER BY number"""
-    with store._reading() as (connection, _):
-        rows = connection.execute(query).fetchall()
-        return [
-            Rollout(number, from_column(id), from_column(task), *rest) for number, id, task, *rest in rows
-        ]
-
-
-def pulse(store: StoreReader) -> list[Any]:
+def revision(store: StoreReader) -> list[Any]:
     """Changes when a run is added, scored or deleted."""
     query = "SELECT count(*), max(number), count(outcome), max(labelled_at) FROM trajectories"
     with store._reading() as (connection, _):
         return list(connection.execute(query).fetchone())
+
+
+def _numbers(connection: sqlite3.Connection, gone: list[str], filters: Filters) -> list[int]:
+    left_out = f"json_extract(head, '$.tags.{TAG}') = '{LEFT_OUT}'"
+    if schema.has_table(connection, "exclusions"):
+        left_out = f"coalesce((SELECT left_out FROM exclusions WHERE trajectory = number), {left_out})"
+    conditions = {
+        "instr(folded(task), :task)": filters.task,
+        _SCORES.get(filters.score or "", ""): filters.score,
+        f"{STATUS} = :status": filters.status,
+        f"{_STAGE} = :stage": filters.stage,
+        left_out: filters.left_out,
+        f"EXISTS (SELECT 1 FROM steps WHERE trajectory = number AND {_NAMED} AND {_AGENT} = :agent)": (
+            filters.agent
+        ),
+    }
+    where = " AND ".join(condition for condition, wanted in conditions.items() if wanted) or "1"
+    connection.create_function("folded", 1, lambda task: _folded_id(from_column(task or "")))
+    values = filters.model_dump() | {"task": _folded_id(filters.task or ""), "gone": json.dumps(gone)}
+    query = f"SELECT number FROM trajectories WHERE {where} ORDER BY started_at DESC, number DESC"
+    return [number for (number,) in connection.execute(query, values)]
+
+
+def _older(connection: sqlite3.Connection, numbers: list[int], after: int) -> list[int]:
+    """That run may no longer be among them, since it was labelled or deleted."""
+    query = """SELECT number FROM trajectories WHERE (started_at, number) < ((SELECT started_at
+FROM trajectories WHERE number <= :after ORDER BY number DESC LIMIT 1), :after)"""
+    older = {number for (number,) in connection.execute(query, {"after": after})}
+    return [number for number in numbers if number in older]
+
+
+class Search:
+    """For a phrase, in any letter case, inside a transaction that the caller holds."""
+
+    def __init__(self, connection: sqlite3.Connection, phrase: str) -> None:
+        self._execute, self._pattern = connection.execute, re.compile(re.escape(phrase), re.IGNORECASE)
+        spelt = json.dumps(phrase, ensure_ascii=False)[1:-1].encode(errors="replace").decode()
+        # LIKE knows the case of ASCII letters only.
+        marks = (
+            "_" if not c.isascii() and c.lower() != c.upper() else c if c.isalnum() else f"\\{c}"
+            for c in spelt
+        )
+        self._like = f"%{''.join(marks)}%"
+        self._fold: Callable[[bytes], bytes] = bytes.lower if phrase.isascii() else _folded_text
+        stored = regex.escape(self._fold(spelt.encode()))
+        # Inside a value, the last quote is the one that opened it or an escaped one.
+        self._in_field = {
+            fields: regex.compile(
+                rb'%s(?<=(?:"(?:%s)":"|\["text","|\\")[^"]*+)' % (stored, "|".join(fields).encode())
+            ).search
+            for *_, fields in _PLACES
+        }
+        query = f"SELECT digest, body FROM shared WHERE body {_LIKE}"
+        self._shared = {
+            digest.encode()
+            for digest, body in self._execute(query, [self._like])
+            # Lists are token ids, tool schemas and attachments.
+            if body[0] != "[" and isinstance(text := exact.loads(body), str) and self._pattern.search(text)
+        }
+
+    def narrow(self, numbers: list[int]) -> Iterator[int]:
+        """These runs, less most of those that cannot match."""
+        yield from numbers[:_BEFORE_SCANNING]
+        possible, fold = set[int](), self._fold
+        for table, number, text, fields in _PLACES if len(numbers) > _BEFORE_SCANNING else ():
+            select = f"SELECT {number}, CAST(group_concat({text}) AS BLOB) FROM {table} WHERE {text}"
+            is_in = self._in_field[fields]
+            for run, body in self._execute(f"{select} {_LIKE} GROUP BY {number}", [self._like]):
+                if run not in possible and is_in(fold(body)):
+                    possible.add(run)
+            if self._shared:
+                rows = self._execute(f"{select} GLOB '*$tracegym*' GROUP BY {number}")
+                possible |= {run for run, body in rows if self._refers(body)}
+        yield from filter(possible.__contains__, numbers[_BEFORE_SCANNING:])
+
+    def match(self, number: int) -> tuple[str, str, str] | None:
+        """The phrase in this run, between the text before it and after it."""
+        for table, column, text, fields in _PLACES:
+            query = f"SELECT CAST({text} AS BLOB) FROM {table} WHERE {column} = ? AND {text} IS NOT NULL"
+            for (body,) in self._execute(query, [number]).fetchall():
+                if self._in_field[fields](self._fold(body)) or self._refers(body):
+                    texts = _texts(exact.loads(body.decode(errors="replace"), self._fetch), fields)
+                    if found := next(filter(None, map(self._within, texts)), None):
+                        return found
+        return None
+
+    def _refers(self, body: bytes) -> bool:
+        return bool(self._shared) and not self._shared.isdisjoint(_REFERENCE.findall(body))
+
+    def _fetch(self, digest: str) -> Any:
+        """Only a value that has the phrase is read."""
+        if digest.encode() not in self._shared:
+            return None
+        return exact.loads(self._execute("SELECT body FROM shared WHERE digest = ?", [digest]).fetchone()[0])
+
+    def _within(self, text: str) -> tuple[str, str, str] | None:
+        if not (found := self._pattern.search(text)):
+            return None
+        start, end = found.span()
+        return "…" * (start > _BEFORE) + text[:start][-_BEFORE:], found[0], text[end : end + _AFTER]
+
+
+def _texts(value: Any, fields: tuple[str, ...]) -> Iterator[str]:
+    for name, each in value.items() if isinstance(value, dict) else enumerate(value):
+        if isinstance(each, str) and name in fields:
+            yield each
+        elif isinstance(each, dict | list) and name not in _FREE_FORM:
+            yield from _texts(each, fields)
+
+
+def _folded_text(text: bytes) -> bytes:
+    """Unlike `lower`, `casefold` treats a letter alike wherever in a word it is."""
+    return text.lower() if text.isascii() else text.decode(errors="replace").casefold().encode()
+
+
+def _folded_id(text: str) -> bytes:
+    return text.casefold().encode(errors="surrogatepass")

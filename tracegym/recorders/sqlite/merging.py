@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from tracegym.core.noun import Noun
+from tracegym.core.stored import Traces
 from tracegym.core.trajectory import Trajectory
 from tracegym.recorders import exact
 from tracegym.recorders.packing import StepPacker, inline, pack, pack_head
 from tracegym.recorders.sqlite import erasing, exclusions
-from tracegym.recorders.sqlite.labels import Label
 from tracegym.recorders.sqlite.pauses import paused_at
-from tracegym.recorders.sqlite.rows import Rows
+from tracegym.recorders.sqlite.reader import StoreReader
+from tracegym.recorders.sqlite.rows import Label, Rows
 
 Change = Literal["added", "updated", "unchanged", "deleted"]
 _UNFINISHED = ("running", "paused", "interrupted")
@@ -46,7 +47,20 @@ class Copy(NamedTuple):
 
 
 class DivergedError(Exception):
-    pass
+    """Its text is the reason of a `Conflict`."""
+
+
+def copies(source: Traces) -> Iterator[Copy]:
+    """Each run of a source. Only a store has labels apart from its runs' own scores."""
+    if not isinstance(source, StoreReader):
+        yield from (Copy(run, None) for run in source.trajectories())
+        return
+    for summary in source.summaries():
+        with source._reading() as (connection, gone):
+            if (rows := Rows(connection, summary.id)).number is None:
+                continue
+            copy = Copy(rows.read(gone, labelled=False), rows.label(), rows.exclusion())
+        yield copy
 
 
 def merge_one(connection: sqlite3.Connection, theirs: Copy, gone: list[str]) -> Change:

@@ -1,55 +1,104 @@
-"""One trajectory's rows in the store, inside a transaction that the caller holds."""
+"""Reads and writes one trajectory's rows in the store, inside a transaction that the caller holds."""
 
 import hashlib
 import math
 import sqlite3
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection, Container
+from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from tracegym.core.errors import InputError, warn
+from tracegym.core.splits import LEFT_OUT, TAG
 from tracegym.core.trajectory import Score, Step, ToolResult, Trajectory
 from tracegym.recorders import exact
-from tracegym.recorders.packing import StepPacker, inline, pack, pack_head, unpack_step
-from tracegym.recorders.sqlite import exclusions, pauses, verifier
-from tracegym.recorders.sqlite.labels import Label
+from tracegym.recorders.packing import Packed, StepPacker, inline, pack, pack_head, unpack_step
+from tracegym.recorders.sqlite import exclusions, verifier
+from tracegym.recorders.sqlite.pauses import paused_at
 
 Table = Literal["steps", "tool_results"]
-
 # A shorter value costs less than a reference to it.
 _WORTH_SHARING = 64
 
 
-def to_column(name: str) -> str:
-    """An id as SQLite can hold it, NUL and surrogates included. A prefix stays a prefix."""
-    return name.encode("unicode_escape").decode()
+@dataclass(frozen=True)
+class Label:
+    """A score or an expected answer that came after its run began."""
 
+    #: None leaves it to whether the run's answer matches, so that it is right whenever the run ends.
+    outcome: float | None
+    #: None says nothing about the expected answer, and "" removes it.
+    answer: str | None
+    at: float
+    #: Earlier than `at` if only the outcome was corrected since.
+    answered_at: float
 
-def from_column(text: str) -> str:
-    return text.encode().decode("unicode_escape")
+    @classmethod
+    def given(cls, outcome: float | None, answer: str | None, after: "Label | None") -> "Label":
+        """A new label, later than the one it corrects even if that came from a machine with a fast clock."""
+        now = _now_after(after)
+        return cls(outcome, answer, now, now).joined(after)
 
+    def joined(self, other: "Label | None") -> "Label":
+        """The later label, with the latest answer that either gives. Their order does not matter."""
+        if other is None:
+            return self
+        later = max(self, other, key=lambda each: (each.at, each.dumps()))
+        answered = [each for each in (self, other) if each.answer is not None] or [later]
+        last = max(answered, key=lambda each: (each.answered_at, each is later))
+        return replace(later, answer=last.answer, answered_at=last.answered_at)
 
-def _digest(body: str) -> str:
-    return hashlib.sha256(body.encode()).hexdigest()[:32]
+    def score(self, run: Trajectory, judge: Callable[[Trajectory, str], float]) -> Score:
+        """The run's own score with this label over it."""
+        own = run.score or Score(outcome=0)
+        answer = own.answer if self.answer is None else self.answer or None
+        outcome = judge(run, answer or "") if self.outcome is None else self.outcome
+        return Score(**vars(own) | {"outcome": float(outcome), "answer": answer})
 
+    def dumps(self) -> str:
+        fields = {
+            "outcome": self.outcome,
+            "answer": self.answer,
+            "answered_at": None if self.answered_at == self.at else self.answered_at,
+        }
+        return exact.dumps({name: value for name, value in fields.items() if value is not None})
 
-def _spelt(trajectory: Trajectory) -> str:
-    """The same text for trajectories that are stored alike, where `==` would trip on a NaN or a tuple."""
-    if trajectory.status == "running":
-        trajectory = trajectory.model_copy(update={"status": "interrupted"})
-    packer = StepPacker()
-    steps = [packer.pack(index, step, inline) for index, step in enumerate(trajectory.steps)]
-    results = [pack(result, inline) for result in trajectory.tool_results]
-    return exact.dumps([pack_head(trajectory, inline), steps, results])
+    @classmethod
+    def loads(cls, text: str, at: float | None) -> Self:
+        fields, at = exact.loads(text), at or 0.0
+        # Version 1 wrote null for a label that left no expected answer.
+        answer = (fields["answer"] or "") if "answer" in fields else None
+        return cls(fields.get("outcome"), answer, at, fields.get("answered_at", at))
 
 
 class Rows:
+    """`number` is None until the store has the trajectory."""
+
     def __init__(self, connection: sqlite3.Connection, trajectory_id: str) -> None:
         self._connection = connection
-        self._run = connection.execute
+        self._execute = connection.execute
         self._id = trajectory_id
-        row = self._run("SELECT number FROM trajectories WHERE id = ?", [to_column(self._id)]).fetchone()
+        row = self._execute("SELECT number FROM trajectories WHERE id = ?", [to_column(self._id)]).fetchone()
         self.number: int | None = row[0] if row else None
+
+    def write_step(self, index: int, step: Step, packer: StepPacker) -> None:
+        self.insert_step(index, packer.pack(index, step, self._share))
+
+    def insert_step(self, index: int, packed: Packed) -> None:
+        calls = len(packed["output"].get("tool_calls") or [])
+        self._execute("INSERT INTO steps VALUES (?, ?, ?)", [self.number, index, exact.dumps(packed)])
+        self._execute(
+            "UPDATE trajectories SET model_turns = model_turns + 1, tool_calls = tool_calls + ? "
+            "WHERE number = ?",
+            [calls, self.number],
+        )
+
+    def write_result(self, index: int, result: ToolResult) -> None:
+        body = exact.dumps(pack(result, self._share))
+        self._execute("INSERT INTO tool_results VALUES (?, ?, ?)", [self.number, index, body])
+        update = "UPDATE trajectories SET tool_results = tool_results + 1 WHERE number = ?"
+        self._execute(update, [self.number])
 
     def write_head(self, trajectory: Trajectory, writer: str | None = None) -> None:
         """Keeps the steps and the label. A score that the run did not have before corrects the label."""
@@ -75,56 +124,12 @@ class Rows:
         }
         names, marks, values = ", ".join(columns), ", ".join("?" * len(columns)), [*columns.values()]
         if self.number is None:
-            self.number = self._run(f"INSERT INTO trajectories ({names}) VALUES ({marks})", values).lastrowid
+            insert = f"INSERT INTO trajectories ({names}) VALUES ({marks})"
+            self.number = self._execute(insert, values).lastrowid
         else:
             update = f"UPDATE trajectories SET ({names}) = ({marks}) WHERE number = ?"
-            self._run(update, [*values, self.number])
-        assert self.number is not None
-        keys = trajectory.resume_keys if trajectory.status == "paused" else []
-        pauses.index(self._connection, self.number, [*map(to_column, keys)], pauses.paused_at(trajectory))
-
-    def write_label(self, label: Label) -> None:
-        update = "UPDATE trajectories SET outcome = ?, label = ?, labelled_at = ? WHERE number = ?"
-        score = label.score(self.head(), partial(verifier.judge, self._connection))
-        self._run(update, [score.outcome, label.dumps(), label.at, self.number])
-
-    def score(self, own: Trajectory) -> Score | None:
-        """`own` is the head. The verifier was asked when the label or the head was written."""
-        label = self.label()
-        return label.score(own, lambda *_: self._column("outcome")) if label else own.score
-
-    def _judge_at_end(self, run: Trajectory, label: str) -> float:
-        try:
-            return verifier.judge(self._connection, run, label)
-        except InputError as error:  # it must not cost the run
-            warn(f"{error} The run scores 0 until `tracegym traces verifier` judges it again.")
-            return 0.0
-
-    def write_end(self, trajectory: Trajectory) -> None:
-        """Whoever paused a run may still score it after another has resumed it. Only that score is new."""
-        if not self.has_gone_on_from(trajectory):
-            self.write_whole(trajectory)
-        elif (score := trajectory.score) is not None and score != self.head().score:
-            self.write_label(Label.given(score.outcome, score.answer, self.label()))
-
-    def has_gone_on_from(self, trajectory: Trajectory) -> bool:
-        return self.number is not None and pauses.is_over(self._connection, self.number, trajectory)
-
-    def end_pause(self) -> None:
-        assert self.number is not None
-        pauses.mark_over(self._connection, self.number)
-
-    def write_step(self, index: int, step: Step, packer: StepPacker) -> None:
-        self._insert("steps", index, packer.pack(index, step, self._share))
-        self._run(
-            "UPDATE trajectories SET model_turns = model_turns + 1, tool_calls = tool_calls + ? "
-            "WHERE number = ?",
-            [len(step.output.tool_calls), self.number],
-        )
-
-    def write_result(self, index: int, result: ToolResult) -> None:
-        self._insert("tool_results", index, pack(result, self._share))
-        self._run("UPDATE trajectories SET tool_results = tool_results + 1 WHERE number = ?", [self.number])
+            self._execute(update, [*values, self.number])
+        self._index_pause(trajectory)
 
     def write_whole(self, trajectory: Trajectory) -> None:
         """The head, and each step and result that is not there yet."""
@@ -135,16 +140,29 @@ class Rows:
         for index in self._missing("tool_results", len(trajectory.tool_results)):
             self.write_result(index, trajectory.tool_results[index])
 
-    def has(self, table: Table, index: int) -> bool:
-        query = f"SELECT 1 FROM {table} WHERE trajectory = ? AND position = ?"
-        return self._run(query, [self.number, index]).fetchone() is not None
+    def write_end(self, trajectory: Trajectory) -> None:
+        """Whoever paused a run may still score it after another has resumed it. Only that score is new."""
+        if not self.has_gone_on_from(trajectory):
+            self.write_whole(trajectory)
+        elif (score := trajectory.score) is not None and score != self.head().score:
+            self.write_label(Label.given(score.outcome, score.answer, self.label()))
 
-    def holds(self, trajectory: Trajectory) -> bool:
-        """Whether these rows are that trajectory, with or without a label that came later."""
-        return _spelt(trajectory) in (_spelt(self.read()), _spelt(self.read(labelled=False)))
+    def write_label(self, label: Label) -> None:
+        update = "UPDATE trajectories SET outcome = ?, label = ?, labelled_at = ? WHERE number = ?"
+        score = label.score(self.head(), partial(verifier.judge, self._connection))
+        self._execute(update, [score.outcome, label.dumps(), label.at, self.number])
+
+    def leave_out(self, left_out: bool) -> None:
+        """Later than the choice before it, even if that came from a machine with a fast clock."""
+        assert self.number is not None
+        choice = exclusions.Exclusion(_now_after(self.exclusion()), left_out)
+        exclusions.take(self._connection, self.number, choice)
+
+    def end_pause(self) -> None:
+        self._execute("UPDATE pauses SET key = NULL WHERE trajectory = ?", [self.number])
 
     def read(self, gone: Collection[str] = (), *, labelled: bool = True) -> Trajectory:
-        """`gone` names writers that have died. Raises one of `unpacking.MALFORMED` for damaged rows."""
+        """`gone` names writers that have died. Raises one of MALFORMED for damaged rows."""
         head = vars(self.outline(gone, labelled=labelled))
         steps: dict[int, Step] = {}
         for index, packed in self._bodies("steps"):
@@ -156,54 +174,134 @@ class Rows:
 
     def outline(self, gone: Collection[str] = (), *, labelled: bool = True) -> Trajectory:
         """As `read`, with no steps or tool results."""
-        assert self.number is not None
         own = self.head()
         changes: dict[str, Any] = {"status": self.status(gone)}
         if labelled:
             changes["score"] = self.score(own)
-            changes["tags"] = exclusions.tagged(self._connection, self.number, own.tags)
+            if choice := self.exclusion():
+                changes["tags"] = (
+                    own.tags | {TAG: LEFT_OUT} if choice.left_out else exclusions.untagged(own.tags)
+                )
         return own.model_copy(update=changes)
-
-    def exclusion(self) -> exclusions.Exclusion | None:
-        return None if self.number is None else exclusions.read(self._connection, self.number)
-
-    def status(self, gone: Collection[str]) -> str:
-        status: str = self._column("status")
-        return "interrupted" if status == "running" and self._column("writer") in gone else status
-
-    def label(self) -> Label | None:
-        text = self._column("label")
-        return Label.loads(text, self._column("labelled_at")) if text else None
 
     def head(self) -> Trajectory:
         """As the run itself wrote it: with no label, steps or tool results."""
         return Trajectory.model_validate(exact.loads(self._column("head"), self._fetch))
 
+    def status(self, gone: Collection[str]) -> str:
+        status: str = self._column("status")
+        return "interrupted" if status == "running" and self._column("writer") in gone else status
+
+    def score(self, own: Trajectory) -> Score | None:
+        """`own` is the head. The verifier was asked when the label or the head was written."""
+        label = self.label()
+        return label.score(own, lambda *_: self._column("outcome")) if label else own.score
+
+    def label(self) -> Label | None:
+        text = self._column("label")
+        return Label.loads(text, self._column("labelled_at")) if text else None
+
+    def exclusion(self) -> exclusions.Exclusion | None:
+        return None if self.number is None else exclusions.read_exclusion(self._connection, self.number)
+
+    def speakers(self) -> list[tuple[str, str]]:
+        """Each agent and model that made a step. SQLite picks them out far faster than Python would."""
+        query = """SELECT json_extract(body, '$.agent', '$.model') AS speaker FROM steps WHERE trajectory = ?
+GROUP BY speaker ORDER BY min(position)"""
+        pairs = [exact.loads(each, self._fetch) for (each,) in self._execute(query, [self.number])]
+        return [(agent or "", model or "") for agent, model in pairs]
+
+    def has(self, table: Table, index: int) -> bool:
+        query = f"SELECT 1 FROM {table} WHERE trajectory = ? AND position = ?"
+        return self._execute(query, [self.number, index]).fetchone() is not None
+
+    def holds(self, trajectory: Trajectory) -> bool:
+        """Whether these rows are that trajectory, with or without a label that came later."""
+        return _spelt(trajectory) in (_spelt(self.read()), _spelt(self.read(labelled=False)))
+
+    def has_gone_on_from(self, trajectory: Trajectory) -> bool:
+        """Whether that is the run as it was at a pause which is over."""
+        if trajectory.status != "paused" or trajectory.ended_at is None:
+            return False
+        query = "SELECT 1 FROM pauses WHERE trajectory = ? AND key IS NULL AND paused_at = ?"
+        return self._execute(query, [self.number, trajectory.ended_at]).fetchone() is not None
+
+    def _index_pause(self, trajectory: Trajectory) -> None:
+        """The run now waits on these keys and no others."""
+        keys = set(trajectory.resume_keys) if trajectory.status == "paused" else ()
+        self._execute("DELETE FROM pauses WHERE trajectory = ? AND key IS NOT NULL", [self.number])
+        for key in keys:
+            self._execute(
+                "INSERT INTO pauses VALUES (?, ?, ?)", [self.number, to_column(key), paused_at(trajectory)]
+            )
+
+    def _judge_at_end(self, run: Trajectory, label: str) -> float:
+        try:
+            return verifier.judge(self._connection, run, label)
+        except InputError as error:  # it must not cost the run
+            warn(f"{error} The run scores 0 until `tracegym traces verifier` judges it again.")
+            return 0.0
+
     def _column(self, name: str) -> Any:
-        return self._run(f"SELECT {name} FROM trajectories WHERE number = ?", [self.number]).fetchone()[0]
+        return self._execute(f"SELECT {name} FROM trajectories WHERE number = ?", [self.number]).fetchone()[0]
 
     def _bodies(self, table: Table) -> list[tuple[int, Any]]:
         query = f"SELECT position, body FROM {table} WHERE trajectory = ? ORDER BY position"
         fetch = cache(self._fetch)
-        return [(at, exact.loads(body, fetch)) for at, body in self._run(query, [self.number]).fetchall()]
+        return [(at, exact.loads(body, fetch)) for at, body in self._execute(query, [self.number]).fetchall()]
 
     def _missing(self, table: Table, count: int) -> list[int]:
-        present = self._run(f"SELECT position FROM {table} WHERE trajectory = ?", [self.number])
+        present = self._execute(f"SELECT position FROM {table} WHERE trajectory = ?", [self.number])
         return sorted(set(range(count)) - {index for (index,) in present})
 
-    def _insert(self, table: Table, index: int, packed: Any) -> None:
-        self._run(f"INSERT INTO {table} VALUES (?, ?, ?)", [self.number, index, exact.dumps(packed)])
-
     def _share(self, value: Any) -> Any:
+        """A long value is stored once for the whole store, under its digest."""
         body = exact.dumps(value)
         if len(body) < _WORTH_SHARING:
             return value
-        digest = _digest(body)
-        self._run("INSERT OR IGNORE INTO shared VALUES (?, ?)", [digest, body])
+        digest = digest_of(body)
+        self._execute("INSERT OR IGNORE INTO shared VALUES (?, ?)", [digest, body])
         return exact.Shared(digest)
 
     def _fetch(self, digest: str) -> Any:
-        row = self._run("SELECT body FROM shared WHERE digest = ?", [digest]).fetchone()
-        if row is None or _digest(row[0]) != digest:
+        row = self._execute("SELECT body FROM shared WHERE digest = ?", [digest]).fetchone()
+        if row is None or digest_of(row[0]) != digest:
             raise ValueError("some of its text is missing or altered")
         return exact.loads(row[0])
+
+
+def resumed_by(connection: sqlite3.Connection, key: str, besides: Container[str] = ()) -> str | None:
+    """The id of the run that `key` resumes. Keys and ids are spelt as columns hold them."""
+    rows = connection.execute(
+        "SELECT id FROM pauses JOIN trajectories ON number = trajectory WHERE key = ? "
+        "ORDER BY paused_at DESC, trajectory DESC",
+        [key],
+    ).fetchall()
+    return next((id for (id,) in rows if id not in besides), None)
+
+
+def to_column(name: str) -> str:
+    """An id as SQLite can hold it, NUL and surrogates included. A prefix stays a prefix."""
+    return name.encode("unicode_escape").decode()
+
+
+def from_column(text: str) -> str:
+    return text.encode().decode("unicode_escape")
+
+
+def digest_of(body: str) -> str:
+    return hashlib.sha256(body.encode()).hexdigest()[:32]
+
+
+def _spelt(trajectory: Trajectory) -> str:
+    """The same text for trajectories that are stored alike, where `==` would trip on a NaN or a tuple."""
+    if trajectory.status == "running":
+        trajectory = trajectory.model_copy(update={"status": "interrupted"})
+    packer = StepPacker()
+    steps = [packer.pack(index, step, inline) for index, step in enumerate(trajectory.steps)]
+    results = [pack(result, inline) for result in trajectory.tool_results]
+    return exact.dumps([pack_head(trajectory, inline), steps, results])
+
+
+def _now_after(earlier: Label | exclusions.Exclusion | None) -> float:
+    return max(time.time(), math.nextafter(earlier.at, math.inf) if earlier else 0.0)

@@ -83,7 +83,7 @@ MIGRATIONS: dict[str, tuple[str, ...]] = {
 }
 
 
-def has(connection: sqlite3.Connection, table: str) -> bool:
+def has_table(connection: sqlite3.Connection, table: str) -> bool:
     """A store that is only read is not migrated, and may lack the later tables."""
     return connection.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [table]).fetchone() is not None
 

@@ -4,24 +4,25 @@ import os
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 
 from pydantic import ValidationError
 
 from tracegym.core.errors import InputError, warn
+from tracegym.core.registry import registry
 from tracegym.core.trajectory import Step, ToolResult, Trajectory, given_score
 from tracegym.recorders import opening
 from tracegym.recorders.drafts import Draft, DraftFile
+from tracegym.recorders.forks import RECORDING_TIMEOUT
 from tracegym.recorders.packing import StepPacker, fault
-from tracegym.recorders.sources import open_source
-from tracegym.recorders.sqlite import erasing, exclusions, labelling, listing, pauses, sheets
+from tracegym.recorders.sqlite import erasing, labels
 from tracegym.recorders.sqlite.backlog import Backlog
-from tracegym.recorders.sqlite.database import Database
-from tracegym.recorders.sqlite.listing import Names
-from tracegym.recorders.sqlite.merging import Conflict, DivergedError, Merged, merge_one
-from tracegym.recorders.sqlite.reader import StoreReader
-from tracegym.recorders.sqlite.rows import Rows, Table, to_column
+from tracegym.recorders.sqlite.database import Database, LockedError, not_writable
+from tracegym.recorders.sqlite.merging import Conflict, DivergedError, Merged, copies, merge_one
+from tracegym.recorders.sqlite.pauses import paused_at, resumed
+from tracegym.recorders.sqlite.reader import IdResolver, StoreReader, mark_interrupted, writers
+from tracegym.recorders.sqlite.rows import Rows, Table, resumed_by, to_column
 
 
 class Store(StoreReader):
@@ -38,12 +39,93 @@ class Store(StoreReader):
         self._resumed: dict[str, float] = {}
         self._known_gone: list[str] = []
         self._swept = False
-        database.wait = 0 if self._backlog.size() else opening.PATIENCE
-        with suppress(opening.LockedError):  # it is then checked when it is first used
+        database.wait = 0 if self._backlog.size() else RECORDING_TIMEOUT
+        with suppress(LockedError):  # it is then checked when it is first used
             super().__init__(database)
         database.wait = None
         self._backlog.adopt_drafts()
-        self._backlog.hurry()
+        self._backlog.write_soon()
+
+    def episode_start(self, trajectory: Trajectory) -> None:
+        id = trajectory.id
+        with self._database.lock:
+            try:
+                with self._recording() as connection:
+                    if not self._swept:
+                        self._sweep(connection)
+                    erasing.forget_deletion(connection, id)
+                    Rows(connection, id).write_head(trajectory, self._presence.enter(id))
+            except LockedError:
+                self._backlog.start(trajectory)
+
+    def step(self, trajectory_id: str, index: int, step: Step) -> None:
+        with self._database.lock:
+            try:
+                with self._recording() as connection:
+                    rows = self._running(connection, trajectory_id, "steps", index)
+                    # Taken out until the commit, so that no later step copies from one that was not written.
+                    packer = self._packers.pop(trajectory_id, None) or StepPacker()
+                    rows.write_step(index, step, packer)
+                self._packers[trajectory_id] = packer
+            except LockedError:
+                self._backlog.step(trajectory_id, index, step)
+
+    def tool_result(self, trajectory_id: str, index: int, result: ToolResult) -> None:
+        with self._database.lock:
+            try:
+                with self._recording() as connection:
+                    self._running(connection, trajectory_id, "tool_results", index).write_result(
+                        index, result
+                    )
+            except LockedError:
+                self._backlog.tool_result(trajectory_id, index, result)
+
+    def episode_end(self, trajectory: Trajectory) -> None:
+        """Also writes whatever could not be written when it happened, and syncs the disk."""
+        id = trajectory.id
+        with self._database.lock:
+            # Whoever paused a run may score it while it goes on here.
+            pause = trajectory.ended_at if trajectory.status == "paused" else None
+            goes_on = pause is not None and id in self._resumed and pause <= self._resumed[id]
+            try:
+                with self._recording(sync=True) as connection:
+                    rows = Rows(connection, id)
+                    if rows.number is None and erasing.was_deleted(connection, id):
+                        warn(f"The run {id!r} was deleted from {self.path}, and stays so.")
+                    else:
+                        rows.write_end(trajectory)
+            except LockedError:
+                self._backlog.end(trajectory)
+                self._backlog.write_soon()
+            finally:
+                if not goes_on:
+                    self._packers.pop(id, None)
+                    self._resumed.pop(id, None)
+                    self._backlog.forget(id)
+                    self._presence.leave(id)
+
+    def draft(self, id: str) -> Draft:
+        """A place for what is held back of a run."""
+        return DraftFile(self.path, id)
+
+    def resume(self, key: str) -> Trajectory | None:
+        """Claim the run that paused last with this key. It is running again, and belongs to this process.
+
+        It comes with the keys that it had, and its own score only: a label stays in the store.
+        """
+        with self._database.lock:
+            if not self._backlog.size():  # most keys resume nothing, and need no write
+                with self._database.transaction(wait=RECORDING_TIMEOUT) as connection:
+                    if resumed_by(connection, to_column(key)) is None:
+                        return None
+            if not opening.writable(self.path):
+                raise not_writable(self.path)
+            if (paused := self._backlog.claim(key)) is None:
+                return None
+            self._backlog.write_soon()
+            self._resumed[paused.id] = paused_at(paused)
+            self._packers[paused.id] = StepPacker.after(paused.steps)
+            return resumed(paused, paused.resume_keys)
 
     def add(self, trajectory: Trajectory) -> None:
         """Write a whole trajectory. Adding it again does nothing; another with its id is an InputError."""
@@ -72,36 +154,38 @@ class Store(StoreReader):
             raise InputError(
                 f"The label is wrong ({fault(error)}). Give a number, where 1 is solved, and text as answer."
             ) from error
-        verdict = labelling.Verdict(None if outcome is None else score.outcome, score.answer)
+        verdict = labels.Verdict(None if outcome is None else score.outcome, score.answer)
         with self._reading(write=True) as (connection, _):
-            if not (ids := Names(connection, rollouts=False).of_either(name := str(task_or_trajectory_id))):
+            if not (
+                ids := IdResolver(connection, rollouts=False).of_either(name := str(task_or_trajectory_id))
+            ):
                 raise self._unknown([name])
-            if score.answer and labelling.choices_without(Rows(connection, ids[0]).head(), score.answer):
+            if score.answer and labels.choices_without(Rows(connection, ids[0]).head(), score.answer):
                 warn(f"The answer {score.answer!r} is not among the choices of {name!r}. It is kept.")
-            labelling.apply(connection, dict.fromkeys(ids, verdict))
+            labels.apply(connection, dict.fromkeys(ids, verdict))
         return len(ids)
 
-    def label(self, path: str | os.PathLike[str], *, sheet: str | None = None) -> sheets.Labelled:
+    def label(self, path: str | os.PathLike[str], *, sheet: str | None = None) -> labels.Labelled:
         """Apply a CSV, TSV, xlsx or JSONL file with columns `task` or `id`, and `score`, `answer` or both.
 
         Unknown ids are listed in the result. A bad row is an InputError, and then nothing is changed.
         """
-        entries, blank = sheets.read_sheet(path, sheet)
+        entries, blank = labels.read_sheet(path, sheet)
         with self._reading(write=True) as (connection, _):
-            return sheets.apply_sheet(connection, entries, blank)
+            return labels.apply_sheet(connection, entries, blank)
 
     def use_verifier(self, spec: str | None) -> None:
         """Name the verifier of labels, SFT, `eval` and GRPO, or None for the default, and judge again."""
         with self._reading(write=True) as (connection, _):
-            labelling.use_verifier(connection, spec)
+            labels.use_verifier(connection, spec)
 
     def leave_out(self, task_or_trajectory_id: str, left_out: bool = True) -> int:
         """Keep runs, named as for `score`, from training; with False, let them back in. Returns how many."""
         with self._reading(write=True) as (connection, _):
-            if not (ids := Names(connection).of_either(name := str(task_or_trajectory_id))):
+            if not (ids := IdResolver(connection).of_either(name := str(task_or_trajectory_id))):
                 raise self._unknown([name])
-            for number in filter(None, (Rows(connection, id).number for id in ids)):
-                exclusions.decide(connection, number, bool(left_out))
+            for id in ids:
+                Rows(connection, id).leave_out(bool(left_out))
         return len(ids)
 
     def delete(self, *ids: str, task: str | Iterable[str] = ()) -> int:
@@ -113,7 +197,7 @@ class Store(StoreReader):
         if not ids and not tasks:
             raise InputError("There is nothing to delete. Give the ids of runs, or a task.")
         with self._reading(write=True) as (connection, gone):
-            names = Names(connection)
+            names = IdResolver(connection)
             found = [(str(each), names.of_either(str(each))) for each in ids]
             found += [(str(each), names.of_task(str(each))) for each in tasks]
             if unknown := [name for name, runs in found if not runs]:
@@ -125,7 +209,7 @@ class Store(StoreReader):
                         f"The run {id!r} is still being recorded. Let it end, or stop it, first."
                     )
             erasing.remove(connection, doomed)
-            labelling.learn(connection)  # the default verifier holds the labels that it learnt
+            labels.learn(connection)  # the default verifier holds the labels that it learnt
             repeated = erasing.tasks_with_rollouts_of(connection, doomed)
         if repeated:
             warn(
@@ -148,106 +232,25 @@ class Store(StoreReader):
         changes, conflicts = Counter[str](), []
         with ExitStack() as stack:
             # All are opened first, so that a mistyped one is refused before anything is written.
-            opened = [stack.enter_context(closing(open_source(each))) for each in sources]
-            for source in opened:
+            opened = [
+                stack.enter_context(closing(registry().open_traces(os.fspath(each)))) for each in sources
+            ]
+            for given, source in zip(sources, opened, strict=True):
                 self._take_verifier(source)
-                for copy in source.copies():
+                path = str(getattr(source, "path", given))
+                for copy in copies(source):
                     try:
                         with self._reading(write=True) as (connection, gone):
                             changes[merge_one(connection, copy, gone)] += 1
                     except DivergedError as error:
-                        conflicts.append(Conflict(id=copy.run.id, source=str(source.path), reason=str(error)))
+                        conflicts.append(Conflict(id=copy.run.id, source=path, reason=str(error)))
         with self._reading(write=True) as (connection, _):
-            labelling.learn(connection)
+            labels.learn(connection)
         return Merged(**changes, conflicts=conflicts)
-
-    def episode_start(self, trajectory: Trajectory) -> None:
-        def write(connection: sqlite3.Connection) -> None:
-            if not self._swept:
-                self._sweep(connection)
-            erasing.forget_deletion(connection, trajectory.id)
-            Rows(connection, trajectory.id).write_head(trajectory, self._presence.enter(trajectory.id))
-
-        with self._database.lock:
-            if not self._write_now(write):
-                self._backlog.start(trajectory)
-
-    def step(self, trajectory_id: str, index: int, step: Step) -> None:
-        packer = StepPacker()
-
-        def write(connection: sqlite3.Connection) -> None:
-            nonlocal packer
-            rows = self._running(connection, trajectory_id, "steps", index)
-            # Taken out until the commit, so that no later step copies from one that was not written.
-            packer = self._packers.pop(trajectory_id, packer)
-            rows.write_step(index, step, packer)
-
-        with self._database.lock:
-            if self._write_now(write):
-                self._packers[trajectory_id] = packer
-            else:
-                self._backlog.step(trajectory_id, index, step)
-
-    def tool_result(self, trajectory_id: str, index: int, result: ToolResult) -> None:
-        def write(connection: sqlite3.Connection) -> None:
-            self._running(connection, trajectory_id, "tool_results", index).write_result(index, result)
-
-        with self._database.lock:
-            if not self._write_now(write):
-                self._backlog.tool_result(trajectory_id, index, result)
-
-    def episode_end(self, trajectory: Trajectory) -> None:
-        """Also writes whatever could not be written when it happened, and syncs the disk."""
-        id = trajectory.id
-
-        def write(connection: sqlite3.Connection) -> None:
-            rows = Rows(connection, id)
-            if rows.number is None and erasing.was_deleted(connection, id):
-                warn(f"The run {id!r} was deleted from {self.path}, and stays so.")
-            else:
-                rows.write_end(trajectory)
-
-        with self._database.lock:
-            # Whoever paused a run may score it while it goes on here.
-            paused_at = trajectory.ended_at if trajectory.status == "paused" else None
-            goes_on = paused_at is not None and id in self._resumed and paused_at <= self._resumed[id]
-            try:
-                if not self._write_now(write, sync=True):
-                    self._backlog.end(trajectory)
-                    self._backlog.hurry()
-            finally:
-                if not goes_on:
-                    self._packers.pop(id, None)
-                    self._resumed.pop(id, None)
-                    self._backlog.forget(id)
-                    self._presence.leave(id)
-
-    def draft(self, id: str) -> Draft:
-        """A place for what is held back of a run."""
-        return DraftFile(self.path, id)
-
-    def resume(self, key: str) -> Trajectory | None:
-        """Claim the run that paused last with this key. It is running again, and belongs to this process.
-
-        It comes with the keys that it had, and its own score only: a label stays in the store.
-        """
-        with self._database.lock:
-            if not self._backlog.size():  # most keys resume nothing, and need no write
-                with self._database.transaction(wait=opening.PATIENCE) as connection:
-                    if pauses.newest(connection, to_column(key)) is None:
-                        return None
-            if not opening.writable(self.path):
-                raise opening.read_only(self.path)
-            if (paused := self._backlog.claim(key)) is None:
-                return None
-            self._backlog.hurry()
-            self._resumed[paused.id] = pauses.paused_at(paused)
-            self._packers[paused.id] = StepPacker.after(paused.steps)
-            return pauses.resumed(paused, paused.resume_keys)
 
     def close(self) -> None:
         """Let go of the file; unfinished runs become `interrupted`. Any later use opens it again."""
-        self._backlog.hurry()
+        self._backlog.write_soon()
         with self._database.lock:
             self._packers.clear()
             self._presence.close()
@@ -256,18 +259,11 @@ class Store(StoreReader):
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r})"
 
-    def _take_verifier(self, source: object) -> None:
-        if isinstance(source, StoreReader) and source.has_verifier() and not self.has_verifier():
-            try:
-                self.use_verifier(source.verifier())
-            except InputError as error:
-                warn(f"The verifier of {source.path} is not taken over, so the default judges. {error}")
-
-    def _unknown(self, names: list[str]) -> InputError:
-        return InputError(
-            f"{self.path} has no task or trajectory with the id {', '.join(map(repr, names))}. "
-            "Give a whole id, or one as `tracegym traces list` prints it."
-        )
+    def _recording(self, *, sync: bool = False) -> AbstractContextManager[sqlite3.Connection]:
+        """The transaction of one event. LockedError means that the event must join the backlog."""
+        if self._backlog.size():
+            raise LockedError(f"Earlier events still wait beside {self.path}.")
+        return self._database.transaction(write=True, wait=RECORDING_TIMEOUT, sync=sync)
 
     def _running(self, connection: sqlite3.Connection, id: str, table: Table, index: int) -> Rows:
         """The rows of a run that is about to get entry `index` of `table`."""
@@ -279,14 +275,13 @@ class Store(StoreReader):
             raise InputError(f"The trajectory {id!r} has {table}[{index}] already. Give the next index.")
         return rows
 
-    def _write_now(self, write: Callable[[sqlite3.Connection], None], *, sync: bool = False) -> bool:
-        """False if the event must join the backlog: the store is locked, or earlier events still wait."""
-        if not self._backlog.size():
-            with suppress(opening.LockedError):
-                with self._database.transaction(write=True, wait=opening.PATIENCE, sync=sync) as connection:
-                    write(connection)
-                return True
-        return False
+    def _sweep(self, connection: sqlite3.Connection) -> None:
+        """Write down which runs were interrupted, so that readers need not keep asking."""
+        if gone := [each for each in writers(connection) if not self._presence.is_alive(each)]:
+            mark_interrupted(connection, gone)
+            for writer in gone:
+                self._presence.sweep(writer)
+        self._swept = True
 
     @contextmanager
     def _reading(self, *, write: bool = False) -> Iterator[tuple[sqlite3.Connection, list[str]]]:
@@ -305,10 +300,15 @@ class Store(StoreReader):
             return super()._gone()
         return gone
 
-    def _sweep(self, connection: sqlite3.Connection) -> None:
-        """Write down which runs were interrupted, so that readers need not keep asking."""
-        if gone := [each for each in listing.writers(connection) if not self._presence.is_alive(each)]:
-            listing.interrupt(connection, gone)
-            for writer in gone:
-                self._presence.sweep(writer)
-        self._swept = True
+    def _take_verifier(self, source: object) -> None:
+        if isinstance(source, StoreReader) and source.has_verifier() and not self.has_verifier():
+            try:
+                self.use_verifier(source.verifier())
+            except InputError as error:
+                warn(f"The verifier of {source.path} is not taken over, so the default judges. {error}")
+
+    def _unknown(self, names: list[str]) -> InputError:
+        return InputError(
+            f"{self.path} has no task or trajectory with the id {', '.join(map(repr, names))}. "
+            "Give a whole id, or one as `tracegym traces list` prints it."
+        )

@@ -1,4 +1,4 @@
-"""The trainings that a store has seen: what each was given, its metrics, and whether it still runs."""
+"""The trainings that a store has seen: what each was given, its metrics, its rollouts and its status."""
 
 import os
 import sqlite3
@@ -6,19 +6,20 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tracegym.core.errors import TracegymError, warn
 from tracegym.core.noun import Noun
 from tracegym.core.settings import StepListener, TrainSettings
 from tracegym.recorders import exact, opening
+from tracegym.recorders.forks import Presence
 from tracegym.recorders.packing import MALFORMED
-from tracegym.recorders.presence import Presence
 from tracegym.recorders.sqlite import metrics, schema
 from tracegym.recorders.sqlite.database import Database
-from tracegym.recorders.sqlite.reader import StoreReader
+from tracegym.recorders.sqlite.reader import StoreReader, read_metrics
+from tracegym.recorders.sqlite.rows import from_column
 
-#: Each try of a locked store waits for `opening.BUSY_SECONDS`.
+#: Each try of a locked store waits for `BUSY_TIMEOUT`.
 _SECONDS_TO_NEXT_TRY = 600
 
 
@@ -39,6 +40,15 @@ class Training(Noun):
     #: By step. It is stored here only once a later training has taken over the `metrics` table.
     history: dict[int, dict[str, float]] = {}
     writer: str | None = None
+
+
+class Rollout(NamedTuple):
+    number: int
+    id: str
+    task: str
+    step: int
+    #: The verifier's, as the trainer had it. A later label does not change it.
+    outcome: float | None
 
 
 @contextmanager
@@ -65,13 +75,13 @@ def recorded(
         settings=settings.model_dump(),
         rewards=dict(rewards or {}),
     )
-    with closing(_Notes(store, training)) as notes:
-        notes.save()
-        yield notes.step
-        notes.save(finished=True)
+    with closing(_TrainingLog(store, training)) as log:
+        log.save()
+        yield log.step
+        log.save(finished=True)
 
 
-class _Notes:
+class _TrainingLog:
     """What the store does not take is kept for a later try: it is no reason to lose or slow a training."""
 
     def __init__(self, store: StoreReader, training: Training) -> None:
@@ -90,7 +100,7 @@ class _Notes:
             own = self._training.model_copy(update={"writer": self._presence.enter("")})
             with self._database.transaction(write=True) as connection:
                 own = own if own.number else _begin(connection, self._presence, own)
-                _add(connection, own, self._steps, finished)
+                _add_steps(connection, own, self._steps, finished)
             self._training, self._steps = own, []
         except (TracegymError, OSError, *MALFORMED) as error:
             warn(f"The training cannot be noted in its store for now, and goes on: {error}")
@@ -106,7 +116,7 @@ class _Notes:
 def read(store: StoreReader) -> list[Training]:
     """Oldest first."""
     with store._reading() as (connection, _):
-        found, histories = _rows(connection), metrics.read_in(connection)
+        found, histories = _stored(connection), read_metrics(connection)
     for at, each in reversed(list(enumerate(found))):
         dead = each.status == "running" and not store._presence.is_alive(each.writer or "")
         history = each.history or histories.get(each.trainer, {})
@@ -116,9 +126,22 @@ def read(store: StoreReader) -> list[Training]:
     return [*(Training(trainer=name, history=history) for name, history in histories.items()), *found]
 
 
+def rollouts(store: StoreReader) -> list[Rollout]:
+    """Those of GRPO, in the order in which they began."""
+    query = """SELECT number, id, task, CAST(json_extract(head, '$.tags.step') AS INTEGER) AS step,
+json_extract(head, '$.score.outcome') FROM trajectories
+WHERE instr(head, '"rollout"') AND json_extract(head, '$.tags.stage') = 'rollout'
+AND step AND task IS NOT NULL ORDER BY number"""
+    with store._reading() as (connection, _):
+        rows = connection.execute(query).fetchall()
+        return [
+            Rollout(number, from_column(id), from_column(task), *rest) for number, id, task, *rest in rows
+        ]
+
+
 def _begin(connection: sqlite3.Connection, presence: Presence, new: Training) -> Training:
     [last_row] = connection.execute("SELECT coalesce(max(number), 0) FROM trajectories").fetchone()
-    rows = _rows(connection)
+    rows = _stored(connection)
     old = next((each for each in reversed(rows) if each.trainer == new.trainer), None)
     if old and old.writer and not presence.is_alive(old.writer):
         presence.sweep(old.writer)
@@ -127,30 +150,30 @@ def _begin(connection: sqlite3.Connection, presence: Presence, new: Training) ->
     if old and old.folder == new.folder:
         kept = {"number": old.number, "started_at": old.started_at, "sittings": [*old.sittings, last_row]}
     elif old:
-        history = metrics.read_in(connection).get(new.trainer, {})
+        history = read_metrics(connection).get(new.trainer, {})
         _write(connection, old.model_copy(update={"history": history}))
-        metrics.clear(connection, new.trainer)
+        metrics.clear_metrics(connection, new.trainer)
     _write(connection, new := new.model_copy(update=kept))
     return new
 
 
-def _add(
+def _add_steps(
     connection: sqlite3.Connection, own: Training, steps: list[tuple[int, dict[str, float]]], finished: bool
 ) -> None:
     """A later training may have taken over the `metrics` table while this one goes on."""
-    alike = {each.number: each for each in _rows(connection, own.number) if each.trainer == own.trainer}
+    alike = {each.number: each for each in _stored(connection, own.number) if each.trainer == own.trainer}
     own = alike.pop(own.number, own)
     if alike:
         own = own.model_copy(update={"history": own.history | dict(steps)})
     else:
         for step, values in steps:
-            metrics.put(connection, own.trainer, step, values)
+            metrics.put_metrics(connection, own.trainer, step, values)
     if alike or finished:
         _write(connection, own.model_copy(update={"status": "finished" if finished else own.status}))
 
 
-def _rows(connection: sqlite3.Connection, first: int = 0) -> list[Training]:
-    if not schema.has(connection, "trainings"):
+def _stored(connection: sqlite3.Connection, first: int = 0) -> list[Training]:
+    if not schema.has_table(connection, "trainings"):
         return []
     rows = connection.execute("SELECT body FROM trainings WHERE number >= ? ORDER BY number", [first])
     return [Training.model_validate(exact.loads(body)) for (body,) in rows]

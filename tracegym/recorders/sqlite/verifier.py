@@ -28,12 +28,12 @@ def named(connection: sqlite3.Connection) -> str | None:
 
 
 def is_named(connection: sqlite3.Connection) -> bool:
-    return schema.has(connection, "verifier") and bool(
+    return schema.has_table(connection, "verifier") and bool(
         connection.execute("SELECT named FROM verifier").fetchone()[0]
     )
 
 
-def name(connection: sqlite3.Connection, spec: str | None) -> None:
+def set_named(connection: sqlite3.Connection, spec: str | None) -> None:
     """None goes back to the default."""
     if spec is not None:
         load_verifier(spec)
@@ -47,13 +47,13 @@ def matcher(connection: sqlite3.Connection) -> Matcher:
     return _matcher(connection.execute("SELECT matcher FROM verifier").fetchone()[0])
 
 
-def keep(connection: sqlite3.Connection, learnt: Matcher, labels: int) -> None:
+def save_matcher(connection: sqlite3.Connection, learnt: Matcher, labels: int) -> None:
     body = exact.dumps([[*learnt.choices], [*learnt.rivals], learnt.field, sorted(learnt.remarks)])
     connection.execute("UPDATE verifier SET matcher = ?, learnt_from = ?, given_since = 0", [body, labels])
 
 
-def is_due(connection: sqlite3.Connection, labels: int) -> bool:
-    """Count new labels. To learn again whenever they have grown by a quarter costs five passes in all."""
+def count_labels(connection: sqlite3.Connection, labels: int) -> bool:
+    """Whether it is time to learn again. To do so whenever labels grow by a quarter costs five passes."""
     connection.execute("UPDATE verifier SET given_since = given_since + ?", [labels])
     return bool(connection.execute("SELECT 4 * given_since >= learnt_from FROM verifier").fetchone()[0])
 
@@ -81,6 +81,7 @@ def _matcher(body: str) -> Matcher:
 
 
 def _signature(spec: str) -> str:
+    # Imported here, so that a store with the default verifier does not load the rules of redaction.
     from tracegym.recorders.redaction.placeholders import Key
 
     return "" if spec.startswith(FIELD) else Key().digest(spec, "verifier")

@@ -12,8 +12,9 @@ from tests.recorders.samples import begin, investigation, play, run, run_python,
 from tracegym import Score, Store, TracegymError, TracegymWarning
 from tracegym.core.episode import open_recorder
 from tracegym.core.system import locks
-from tracegym.recorders import opening
+from tracegym.recorders.forks import RECORDING_TIMEOUT
 from tracegym.recorders.sources import open_source
+from tracegym.recorders.sqlite import database
 from tracegym.recorders.traces import open_traces
 
 
@@ -70,7 +71,7 @@ def test_runs_wait_once_and_arrive_with_nobodys_help(file, waits, no_warning):
             store.episode_end(whole)
             with Store(file) as other:
                 play(other, investigation("other", started_at=2e9))
-        assert waits == [opening.PATIENCE]
+        assert waits == [RECORDING_TIMEOUT]
         wait_for_the_thread()
         assert rows(file) == [("case-1", "done", 2, 2), ("other", "done", 2, 2)]
     assert read(file) == [whole, investigation("other", started_at=2e9)]
@@ -80,7 +81,7 @@ def test_runs_wait_once_and_arrive_with_nobodys_help(file, waits, no_warning):
 def test_a_store_that_cannot_even_be_read_opens_and_takes_runs(file, waits, no_warning):
     with locked(file, "PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE"):
         play(open_recorder(file), investigation())
-    assert waits == [opening.PATIENCE] * 2
+    assert waits == [RECORDING_TIMEOUT] * 2
     assert read(file) == [investigation()]
 
 
@@ -159,7 +160,7 @@ def test_a_backlog_that_is_written_twice_changes_nothing(file, no_warning):
 
 
 def test_a_deletion_covers_the_runs_that_waited(file, monkeypatch):
-    monkeypatch.setattr(opening, "BUSY_SECONDS", 0.01)
+    monkeypatch.setattr(database, "BUSY_TIMEOUT", 0.01)
     with Store(file) as store:
         with locked(file):
             play(store, run("unmistakable"))
@@ -177,7 +178,7 @@ def test_a_locked_trace_is_appended_to_all_the_same(tmp_path, waits):
         fcntl.flock(rival, fcntl.LOCK_EX)
         play(recorder, investigation(), run("a", status="paused", resume_keys=["thread"], ended_at=5.0))
         assert recorder.resume("thread").id == "a"
-    assert (waits, read(recorder.path)[1]) == ([opening.PATIENCE], investigation())
+    assert (waits, read(recorder.path)[1]) == ([RECORDING_TIMEOUT], investigation())
 
 
 def test_the_disk_is_synced_once_at_a_runs_end(path, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from tests.recorders.samples import begin, investigation, play, run, step
 from tracegym import InputError, Score, Store, Task, TracegymWarning, Trajectory
 from tracegym.core.episode import Episode, Sink
-from tracegym.recorders.sqlite import listing
+from tracegym.recorders.sqlite import reader
 
 
 @pytest.fixture
@@ -137,9 +137,9 @@ def test_a_page_of_30000_trajectories_needs_no_scan(store):
             {"status": "interrupted"},
         ):
             asked = {"task": None, "status": None, "scored": None, "limit": 8} | filters
-            assert len(listing.page(connection, ["gone"], **asked)) == 8
-        assert listing.writers(connection) == []
-        assert listing.ids_from(connection, "29999") == ["29999"]
+            assert len(reader.list_page(connection, ["gone"], **asked)) == 8
+        assert reader.writers(connection) == []
+        assert reader.ids_from(connection, "29999") == ["29999"]
     assert len(thousands_of_instructions) < 30  # one scan takes more than this alone
 
 

@@ -1,6 +1,7 @@
 """Stores from several machines merge without duplicates."""
 
 import json
+import time
 from itertools import permutations
 
 import pytest
@@ -10,7 +11,6 @@ from tests.recorders.test_store_files import VERSION_1, contents, frozen_runs, s
 from tests.recorders.test_traces_command import as_json, traces
 from tracegym import Score, Store, Task, ToolResult
 from tracegym.core.episode import open_recorder
-from tracegym.recorders.sqlite import labels
 from tracegym.recorders.sqlite.merging import Merged
 
 PAUSED = run("a", status="paused", resume_keys=["k"], ended_at=5.0)
@@ -66,7 +66,7 @@ def test_labels_count_in_the_order_in_which_they_were_given(tmp_path, made):
 
 def test_a_correction_wins_over_a_label_from_a_fast_clock(tmp_path, made, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(labels.time, "time", lambda: 9e9)
+        patch.setattr(time, "time", lambda: 9e9)
         source = made("fast.db", DONE, outcome=1)
     with Store(tmp_path / "t.db") as store:
         store.merge(source)

@@ -1,4 +1,8 @@
-"""Registers the built-in agent frameworks."""
+"""The built-in agent frameworks, each behind the `Adapter` Protocol. Others get one from the registry.
+
+Each framework's package has the adapter in `__init__`, with `recording` for `tracegym.record`, `guarding` for
+rollouts of the user's own agent, and `conversion` between its messages and ours.
+"""
 
 from tracegym.core.hooks import Lazy, Offers, hookimpl
 

@@ -1,10 +1,4 @@
-"""What each framework's side of the guard must find out: who calls a model, and which tools only delegate.
-
-AutoGen and Strands give a model only the schemas of an agent's tools, and the guard has to see the
-objects. If a framework's code changes, nothing is found here, and those tools are blocked.
-
-Its bytecode is held against short lists of what is harmless. Anything else is taken to act on the world.
-"""
+"""What each framework's side of the guard must find out: who calls a model, and which tools only delegate."""
 
 import builtins
 import dis
@@ -17,7 +11,7 @@ from typing import Any
 
 from tracegym.rollouts.context import Context, current
 
-#: All that it may take from an object: ways to run an agent, and to read its result.
+#: All that a delegating tool may take from an object: ways to run an agent, and to read its result.
 _ATTRIBUTES = {
     *("invoke", "ainvoke", "invoke_async", "run", "current", "model", "tools", "system_prompt", "task"),
     *("prompt", "messages", "message", "content", "text", "to_text", "to_model_text", "structured_output"),
@@ -28,6 +22,10 @@ _WRITES = ("IMPORT_", "DELETE_", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "S
 
 
 def variable_of_caller(package: str, function: str, name: str) -> Any:
+    """AutoGen and Strands give a model only the schemas of an agent's tools, and the guard needs the objects.
+
+    If a framework's code changes, nothing is found here, and those tools are blocked.
+    """
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == function and frame.f_globals.get("__name__", "").startswith(package):
@@ -37,7 +35,11 @@ def variable_of_caller(package: str, function: str, name: str) -> Any:
 
 
 def only_delegates(function: Any, is_agent: Callable[[Any], bool], is_part: Callable[[Any], bool]) -> bool:
-    """`is_agent` knows an agent or model on `ctx.model`, and `is_part` what else may go into building one."""
+    """Whether a tool does nothing but hand work to an agent.
+
+    Its bytecode is held against short lists of what is harmless. Anything else is taken to act on the world.
+    `is_agent` knows an agent or model on `ctx.model`, and `is_part` what else may go into building one.
+    """
     if not inspect.isfunction(function):
         return False
     outside = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]

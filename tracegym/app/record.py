@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import TypeVar
 
 from tracegym.adapters.recording.episodes import RecordedEpisode
-from tracegym.adapters.recording.runs import ending_of, standing_down
+from tracegym.adapters.recording.runs import ending_of, in_rollout
 from tracegym.core.episode import (
     Episode,
     Recorder,
@@ -87,7 +87,7 @@ class EpisodeBlock:
         if self._episode is not None:
             raise InputError("This episode was opened before. Call tracegym.episode(...) for each block.")
         self._episode = RecordedEpisode(self._task, self._tags)
-        self._unused = standing_down()
+        self._unused = in_rollout()
         if self._unused:  # it can be scored and read as usual, and reaches no store or plugin
             return Episode(Sink(None, listeners=False), self._task, tags=self._tags)
         self._episode.also_write_to(_sink(self._store, self._redaction))
@@ -147,7 +147,7 @@ def _redaction(redact: bool | Sequence[str] | None) -> Redaction | None:
 
 def _sink(store: StoreSpecs, redaction: Redaction | None) -> Sink:
     stores = [_absolute(each) for each in each_store(store)]
-    return Sink(stores[0] if len(stores) == 1 else stores or None, redaction=redaction, lazy=standing_down())
+    return Sink(stores[0] if len(stores) == 1 else stores or None, redaction=redaction, lazy=in_rollout())
 
 
 def _absolute(store: StoreSpec) -> StoreSpec:

@@ -236,6 +236,17 @@ class EventBuffer(EventRecorder):
         self.events.append(event)
 
 
+class FanOut(EventRecorder):
+    """Gives each event to several recorders, in order. One that raises keeps it from those after it."""
+
+    def __init__(self, recorders: Sequence[Recorder]) -> None:
+        self._recorders = recorders
+
+    def receive(self, event: Event) -> None:
+        for recorder in self._recorders:
+            event.send_to(recorder)
+
+
 class Sink(EventRecorder):
     """Gives each event to some stores and then to the plugins that listen. It warns, and never raises."""
 

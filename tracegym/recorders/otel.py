@@ -26,7 +26,7 @@ from tracegym.recorders.forks import ForkSafe
 
 Attributes = dict[str, Any]
 #: Those that hold what users, models and tools said.
-CONTENT = frozenset(
+_CONTENT = frozenset(
     f"gen_ai.{name}"
     for name in (
         "input.messages",
@@ -43,7 +43,160 @@ _REMEMBERED = 4096
 _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
 
-def of_agent(run: Trajectory) -> Attributes:
+@dataclass
+class _SentRun:
+    """A run's own span, and which of its parts have been sent."""
+
+    span: Span
+    steps: set[int] = field(default_factory=set)
+    results: set[int] = field(default_factory=set)
+    score: Score | None = None
+    #: When the last step ended, and when it came here. Redaction holds steps back.
+    last: tuple[float, float] = (0.0, 0.0)
+
+
+class OtelRecorder(ForkSafe):
+    """Sends to an OTLP/HTTP address, or without one to the app's own tracer provider."""
+
+    def __init__(self, address: str = "") -> None:
+        super().__init__()
+        self._provider = provider_for(address.strip()) if address.strip() else None
+        self._tracer = trace.get_tracer("tracegym", version("tracegym"), self._provider)
+        self._content = os.environ.get(_CAPTURE, "").strip().lower() not in (
+            "false",
+            "no_content",
+            "event_only",
+        )
+        self._open: dict[str, _SentRun] = {}
+        self._ended: dict[str, _SentRun] = {}
+
+    def episode_start(self, trajectory: Trajectory) -> None:
+        with self.lock:
+            if earlier := self._ended.pop(trajectory.id, None):  # it was paused
+                earlier.span = self._tracer.start_span(
+                    "invoke_agent", trace.set_span_in_context(earlier.span)
+                )
+                self._open[trajectory.id] = earlier
+            self._run(trajectory.id, trajectory.started_at)
+
+    def step(self, trajectory_id: str, index: int, step: Step) -> None:
+        with self.lock:
+            run, now = self._run(trajectory_id, step.started_at), time.time()
+            if index not in run.steps:
+                start = step.started_at or now - (step.seconds or 0)
+                run.last = (start + (step.seconds or 0), now)
+                self._child(
+                    run, f"chat {step.model}", _chat_attributes(step), start, run.last[0], SpanKind.CLIENT
+                )
+                run.steps.add(index)
+
+    def tool_result(self, trajectory_id: str, index: int, result: ToolResult) -> None:
+        with self.lock:
+            run = self._run(trajectory_id, None)
+            if index not in run.results:
+                (asked, came), seconds = run.last, result.seconds
+                end = asked + max(time.time() - came, seconds or 0)
+                start = end - seconds if seconds is not None else asked or end
+                self._child(run, f"execute_tool {result.name}", _tool_attributes(result), start, end)
+                run.results.add(index)
+
+    def episode_end(self, trajectory: Trajectory) -> None:
+        with self.lock:
+            run = self._run(trajectory.id, trajectory.started_at)
+            for index, step in enumerate(trajectory.steps):
+                self.step(trajectory.id, index, step)
+            for index, result in enumerate(trajectory.tool_results):
+                self.tool_result(trajectory.id, index, result)
+            # An ended span cannot change, and a score may come at any time. So it is a span of its own.
+            if trajectory.score not in (None, run.score) and (score := trajectory.score):
+                run.score, now = score, time.time()
+                self._child(run, "score", _score_attributes(score), now, now)
+            if self._open.pop(trajectory.id, None):
+                attributes = _agent_attributes(trajectory)
+                run.span.update_name(
+                    well_formed(f"invoke_agent {attributes['gen_ai.agent.name'] or ''}").strip()
+                )
+                self._end(run.span, attributes, trajectory.ended_at or time.time(), trajectory.error)
+                run.span = trace.NonRecordingSpan(run.span.get_span_context())  # lets go of its text
+                self._ended[trajectory.id] = run
+                if len(self._ended) > _REMEMBERED:
+                    del self._ended[next(iter(self._ended))]
+
+    def close(self) -> None:
+        """End the unfinished runs' spans, and wait for what is queued to be sent."""
+        with self.lock:
+            for id in list(self._open):
+                self.episode_end(Trajectory(id=id, status="interrupted"))
+        if flush := getattr(self._provider or trace.get_tracer_provider(), "force_flush", None):
+            flush()
+
+    def _run(self, id: str, started: float | None) -> _SentRun:
+        if run := self._open.get(id) or self._ended.get(id):
+            return run
+        if not self._provider and isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+            warn(
+                "otel: sends nothing, because the app has no tracer provider. Call opentelemetry.trace."
+                "set_tracer_provider first, or give an address, as in otel:http://localhost:4318."
+            )
+        # The app's current span would be missing at another address, so only its own provider nests in it.
+        context = Context() if self._provider else None
+        first = {"gen_ai.operation.name": "invoke_agent"}
+        start = _nanoseconds(started or time.time())
+        self._open[id] = _SentRun(
+            self._tracer.start_span("invoke_agent", context, attributes=first, start_time=start)
+        )
+        return self._open[id]
+
+    def _child(
+        self,
+        run: _SentRun,
+        name: str,
+        attributes: Attributes,
+        start: float,
+        end: float,
+        kind: SpanKind = SpanKind.INTERNAL,
+    ) -> None:
+        parent = trace.set_span_in_context(run.span)
+        span = self._tracer.start_span(
+            well_formed(name).strip(), parent, kind, start_time=_nanoseconds(start)
+        )
+        self._end(span, attributes, end)
+
+    def _end(self, span: Span, attributes: Attributes, end: float, error: str | None = None) -> None:
+        for name, value in attributes.items():
+            if value is not None and (self._content or name not in _CONTENT):
+                span.set_attribute(well_formed(name), well_formed(value) if isinstance(value, str) else value)
+        if attributes.get("error.type"):
+            span.set_status(StatusCode.ERROR, well_formed(error) if error and self._content else None)
+        span.end(_nanoseconds(end))
+
+
+@cache
+def provider_for(address: str) -> TracerProvider:
+    """One for each address, since each has a thread. It sends what is left when the program ends."""
+    try:
+        url = urlsplit(address)
+        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise InputError(
+            f"{address!r} is not an OTLP/HTTP address. Write otel:http://localhost:4318, "
+            "or otel: alone for your app's own tracer provider."
+        )
+    endpoint = url if url.path.strip("/") else url._replace(path="/v1/traces")
+    resource = Resource.create()
+    if str(resource.attributes.get("service.name")).startswith("unknown_service"):
+        resource = resource.merge(Resource({"service.name": "tracegym"}))
+    batch = None if "OTEL_BSP_MAX_EXPORT_BATCH_SIZE" in os.environ else _SPANS_IN_A_BATCH
+    provider = TracerProvider(resource=resource)
+    provider.add_span_processor(
+        BatchSpanProcessor(OTLPSpanExporter(endpoint.geturl()), max_export_batch_size=batch)
+    )
+    return provider
+
+
+def _agent_attributes(run: Trajectory) -> Attributes:
     asked, answer = run.task.text if run.task else "", run.answer
     return {
         "gen_ai.operation.name": "invoke_agent",
@@ -60,7 +213,7 @@ def of_agent(run: Trajectory) -> Attributes:
     }
 
 
-def of_chat(step: Step) -> Attributes:
+def _chat_attributes(step: Step) -> Attributes:
     backend = step.model.partition(":")[0]
     sampling = step.sampling.model_dump()
     sampling["stop_sequences"] = sampling.pop("stop") or None
@@ -82,7 +235,7 @@ def of_chat(step: Step) -> Attributes:
     }
 
 
-def of_tool(result: ToolResult) -> Attributes:
+def _tool_attributes(result: ToolResult) -> Attributes:
     return {
         "gen_ai.operation.name": "execute_tool",
         "gen_ai.agent.name": result.agent or None,
@@ -95,7 +248,7 @@ def of_tool(result: ToolResult) -> Attributes:
     }
 
 
-def of_score(score: Score) -> Attributes:
+def _score_attributes(score: Score) -> Attributes:
     return {
         "gen_ai.evaluation.name": "outcome",
         "gen_ai.evaluation.score.value": score.outcome,
@@ -128,155 +281,6 @@ def _message(message: Message) -> dict[str, Any]:
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
-
-
-@cache
-def provider_for(address: str) -> TracerProvider:
-    """One for each address, since each has a thread. It sends what is left when the program ends."""
-    try:
-        url = urlsplit(address)
-        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
-    except ValueError:
-        usable = False
-    if not usable:
-        raise InputError(
-            f"{address!r} is not an OTLP/HTTP address. Write otel:http://localhost:4318, "
-            "or otel: alone for your app's own tracer provider."
-        )
-    endpoint = url if url.path.strip("/") else url._replace(path="/v1/traces")
-    resource = Resource.create()
-    if str(resource.attributes.get("service.name")).startswith("unknown_service"):
-        resource = resource.merge(Resource({"service.name": "tracegym"}))
-    batch = None if "OTEL_BSP_MAX_EXPORT_BATCH_SIZE" in os.environ else _SPANS_IN_A_BATCH
-    provider = TracerProvider(resource=resource)
-    provider.add_span_processor(
-        BatchSpanProcessor(OTLPSpanExporter(endpoint.geturl()), max_export_batch_size=batch)
-    )
-    return provider
-
-
-@dataclass
-class _Run:
-    span: Span
-    steps: set[int] = field(default_factory=set)
-    results: set[int] = field(default_factory=set)
-    score: Score | None = None
-    #: When the last step ended, and when it came here. Redaction holds steps back.
-    last: tuple[float, float] = (0.0, 0.0)
-
-
-class OtelRecorder(ForkSafe):
-    """Sends to an OTLP/HTTP address, or without one to the app's own tracer provider."""
-
-    def __init__(self, address: str = "") -> None:
-        super().__init__()
-        self._provider = provider_for(address.strip()) if address.strip() else None
-        self._tracer = trace.get_tracer("tracegym", version("tracegym"), self._provider)
-        self._content = os.environ.get(_CAPTURE, "").strip().lower() not in (
-            "false",
-            "no_content",
-            "event_only",
-        )
-        self._open: dict[str, _Run] = {}
-        self._ended: dict[str, _Run] = {}
-
-    def episode_start(self, trajectory: Trajectory) -> None:
-        with self.lock:
-            if earlier := self._ended.pop(trajectory.id, None):  # it was paused
-                earlier.span = self._tracer.start_span(
-                    "invoke_agent", trace.set_span_in_context(earlier.span)
-                )
-                self._open[trajectory.id] = earlier
-            self._run(trajectory.id, trajectory.started_at)
-
-    def step(self, trajectory_id: str, index: int, step: Step) -> None:
-        with self.lock:
-            run, now = self._run(trajectory_id, step.started_at), time.time()
-            if index not in run.steps:
-                start = step.started_at or now - (step.seconds or 0)
-                run.last = (start + (step.seconds or 0), now)
-                self._child(run, f"chat {step.model}", of_chat(step), start, run.last[0], SpanKind.CLIENT)
-                run.steps.add(index)
-
-    def tool_result(self, trajectory_id: str, index: int, result: ToolResult) -> None:
-        with self.lock:
-            run = self._run(trajectory_id, None)
-            if index not in run.results:
-                (asked, came), seconds = run.last, result.seconds
-                end = asked + max(time.time() - came, seconds or 0)
-                start = end - seconds if seconds is not None else asked or end
-                self._child(run, f"execute_tool {result.name}", of_tool(result), start, end)
-                run.results.add(index)
-
-    def episode_end(self, trajectory: Trajectory) -> None:
-        with self.lock:
-            run = self._run(trajectory.id, trajectory.started_at)
-            for index, step in enumerate(trajectory.steps):
-                self.step(trajectory.id, index, step)
-            for index, result in enumerate(trajectory.tool_results):
-                self.tool_result(trajectory.id, index, result)
-            # An ended span cannot change, and a score may come at any time. So it is a span of its own.
-            if trajectory.score not in (None, run.score) and (score := trajectory.score):
-                run.score, now = score, time.time()
-                self._child(run, "score", of_score(score), now, now)
-            if self._open.pop(trajectory.id, None):
-                attributes = of_agent(trajectory)
-                run.span.update_name(
-                    well_formed(f"invoke_agent {attributes['gen_ai.agent.name'] or ''}").strip()
-                )
-                self._end(run.span, attributes, trajectory.ended_at or time.time(), trajectory.error)
-                run.span = trace.NonRecordingSpan(run.span.get_span_context())  # lets go of its text
-                self._ended[trajectory.id] = run
-                if len(self._ended) > _REMEMBERED:
-                    del self._ended[next(iter(self._ended))]
-
-    def close(self) -> None:
-        """End the unfinished runs' spans, and wait for what is queued to be sent."""
-        with self.lock:
-            for id in list(self._open):
-                self.episode_end(Trajectory(id=id, status="interrupted"))
-        if flush := getattr(self._provider or trace.get_tracer_provider(), "force_flush", None):
-            flush()
-
-    def _run(self, id: str, started: float | None) -> _Run:
-        if run := self._open.get(id) or self._ended.get(id):
-            return run
-        if not self._provider and isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
-            warn(
-                "otel: sends nothing, because the app has no tracer provider. Call opentelemetry.trace."
-                "set_tracer_provider first, or give an address, as in otel:http://localhost:4318."
-            )
-        # The app's current span would be missing at another address, so only its own provider nests in it.
-        context = Context() if self._provider else None
-        first = {"gen_ai.operation.name": "invoke_agent"}
-        start = _nanoseconds(started or time.time())
-        self._open[id] = _Run(
-            self._tracer.start_span("invoke_agent", context, attributes=first, start_time=start)
-        )
-        return self._open[id]
-
-    def _child(
-        self,
-        run: _Run,
-        name: str,
-        attributes: Attributes,
-        start: float,
-        end: float,
-        kind: SpanKind = SpanKind.INTERNAL,
-    ) -> None:
-        parent = trace.set_span_in_context(run.span)
-        span = self._tracer.start_span(
-            well_formed(name).strip(), parent, kind, start_time=_nanoseconds(start)
-        )
-        self._end(span, attributes, end)
-
-    def _end(self, span: Span, attributes: Attributes, end: float, error: str | None = None) -> None:
-        for name, value in attributes.items():
-            if value is not None and (self._content or name not in CONTENT):
-                span.set_attribute(well_formed(name), well_formed(value) if isinstance(value, str) else value)
-        if attributes.get("error.type"):
-            span.set_status(StatusCode.ERROR, well_formed(error) if error and self._content else None)
-        span.end(_nanoseconds(end))
 
 
 def _nanoseconds(seconds: float) -> int:

@@ -9,6 +9,7 @@ from tests.app.gateway.clients import LOOK, Served, echo, refusal, result, until
 from tests.scripted import ScriptedModel, call, say
 from tracegym import InfraError, Step
 from tracegym.app.gateway import episodes
+from tracegym.core.registry import registry
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 
@@ -242,7 +243,9 @@ def test_a_call_that_cannot_be_stored_is_not_answered(start, tmp_path):
         assert [run.status for run in store.trajectories()] == ["infra_error", "done"]
 
 
-def test_redaction_changes_the_store_and_not_the_call(start, tmp_path):
+def test_redaction_changes_what_the_store_and_listeners_get_and_not_the_call(start, tmp_path, monkeypatch):
+    heard = []
+    monkeypatch.setattr(registry(), "emit", lambda event, **arguments: heard.append(arguments))
     served, text = start(redact_pattern=r"CASE-\d+"), "Ask ada@corp.test about CASE-7781"
     asking, _ = served.chat(user(text), tools=[LOOK])
     assert shape(served) == [("running", 1, 0)]
@@ -256,6 +259,8 @@ def test_redaction_changes_the_store_and_not_the_call(start, tmp_path):
     )
     assert b"ada@corp" not in stored
     assert b"CASE-7781" not in stored
+    assert heard[-1]["trajectory"].answer == run.answer
+    assert "ada@corp" not in str(heard) and "CASE-7781" not in str(heard)
 
 
 def test_a_redacted_episode_is_scored_by_its_real_name_and_answer_after_a_restart(start):

@@ -9,20 +9,16 @@ from typing import Any, cast
 
 from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.base import Response, TaskResult
-from autogen_agentchat.messages import (
-    BaseChatMessage,
-    HandoffMessage,
-    MessageFactory,
-    StopMessage,
-    StructuredMessage,
-)
+from autogen_agentchat.messages import BaseChatMessage, HandoffMessage, MessageFactory, StructuredMessage
 from autogen_core import CancellationToken
 from autogen_core.models import ModelFamily, ModelInfo
 from autogen_core.tools import BaseTool, ParametersSchema, ToolSchema
 from autogen_ext.models.openai import OpenAIChatCompletionClient
 from pydantic import BaseModel, RootModel
 
+from tracegym.adapters.autogen.conversion import last_answer
 from tracegym.adapters.autogen.guarding import GuardedClient, guarded_tools
+from tracegym.adapters.autogen.recording import record
 from tracegym.adapters.transport import Transport, one_at_a_time
 from tracegym.core.episode import Sink
 from tracegym.core.protocols import Model, Paused, Say, Tool
@@ -70,8 +66,6 @@ class _Tool(BaseTool[BaseModel, Any]):
 
 class AutoGenAdapter:
     def record(self, agent: Any, sink: Sink) -> Any:
-        from tracegym.adapters.autogen.recording import record
-
         return record(agent, sink)
 
     def model(self, model: Model) -> OpenAIChatCompletionClient:
@@ -145,17 +139,15 @@ def _options(model: Model) -> dict[str, Any]:
 
 
 def _answer(messages: Sequence[Any], stop_reason: str | None = None) -> str:
-    said = [message for message in messages if isinstance(message, BaseChatMessage)]
-    # A GraphFlow signs off with a StopMessage of its own.
-    answers = [message for message in said if not isinstance(message, StopMessage)] or said
-    if answers and isinstance(last := answers[-1], HandoffMessage):
+    last = last_answer(messages)
+    if isinstance(last, HandoffMessage):
         if last.target == "user":
             raise Paused("The agent handed off to the user.")
         if f"Handoff to {last.target} from" in (stop_reason or ""):  # as HandoffTermination words it
             raise Paused(f"The team handed off to {last.target}.")
-    if answers and isinstance(answers[-1], StructuredMessage):
-        return str(answers[-1].content.model_dump_json())
-    return answers[-1].to_text() if answers else ""
+    if isinstance(last, StructuredMessage):
+        return str(last.content.model_dump_json())
+    return last.to_text() if last else ""
 
 
 async def _stop(work: asyncio.Future[Any], token: CancellationToken) -> None:

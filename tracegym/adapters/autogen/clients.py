@@ -5,24 +5,61 @@ So the call that it makes of Anthropic's SDK is watched as well.
 """
 
 from collections.abc import AsyncIterator
-from contextlib import nullcontext
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from autogen_core.models import ChatCompletionClient, CreateResult
 
 from tracegym.adapters.autogen.conversion import model_name, output_of, request_of
-from tracegym.adapters.recording.calls import ModelCall, calling_run, current_call, watch
-from tracegym.adapters.recording.runs import Run, guarded
+from tracegym.adapters.recording.runs import AgentRun, fail_safe
 from tracegym.adapters.recording.values import descends_from, sampling_of
+from tracegym.adapters.recording.watching import ModelCall, Watcher, calling_run, current_call, watch
 from tracegym.core.message import Message
 from tracegym.core.trajectory import Usage, finish_of
 
 _PROMPT = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
-class Exchange:
-    """One call of the Messages API."""
+def watch_client(client: ChatCompletionClient) -> None:
+    watch(client, "create", _begin_call, stream=False)
+    watch(client, "create_stream", _begin_call, stream=True)
+    if descends_from(client, "autogen_ext.models.anthropic._anthropic_client"):
+        with fail_safe("the replies of Anthropic's SDK"):
+            watch(client._client.messages, "create", _begin_exchange, stream=False)
+
+
+def _begin_call(client: Any, arguments: dict[str, Any]) -> "_CallWatcher | None":
+    run = calling_run()
+    return _CallWatcher(run, client, arguments) if run else None
+
+
+def _begin_exchange(messages: Any, arguments: dict[str, Any]) -> "_Exchange | None":
+    if not isinstance(call := current_call(), _CallWatcher):
+        return None
+    call.exchange = _Exchange(arguments)
+    return call.exchange
+
+
+class _CallWatcher(ModelCall):
+    """A call that fails has no output, and so is no step."""
+
+    def __init__(self, run: AgentRun, client: Any, arguments: dict[str, Any]) -> None:
+        super().__init__(run)
+        self._client, self._arguments = client, arguments
+        self._messages = list(arguments["0"] if "0" in arguments else arguments["messages"])
+        self.exchange: _Exchange | None = None
+
+    def see(self, item: Any) -> None:
+        if isinstance(item, CreateResult):
+            request, output = request_of(self._client, self._messages, self._arguments), output_of(item)
+            fields = {"finish_reason": finish_of(item.finish_reason), "usage": _usage_of(item)}
+            if exact := self.exchange:
+                request = request.model_copy(update={"sampling": exact.sampling})
+                output, fields = exact.output(output), exact.fields
+            self.add_step(request, output, model=model_name(self._client, self._arguments), **fields)
+
+
+class _Exchange(Watcher):
+    """One call of the Messages API. The step is written when AutoGen's own call returns."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self.sampling = sampling_of(arguments)
@@ -44,17 +81,11 @@ class Exchange:
             "usage": usage if self._counts else None,
         }
 
-    def inside(self) -> Any:
-        return nullcontext()
-
     def see(self, item: Any) -> None:
         if hasattr(item, "content"):
             self._read(item, *item.content)
         else:  # a stream can be read once, so its events are seen on their way to AutoGen
             item._iterator = self._passing(item._iterator)
-
-    def close(self, error: BaseException | None) -> None:
-        """The step is written when AutoGen's own call returns."""
 
     def _read(self, *parts: Any) -> None:
         for part in parts:
@@ -66,57 +97,11 @@ class Exchange:
 
     async def _passing(self, events: AsyncIterator[Any]) -> AsyncIterator[Any]:
         async for event in events:
-            with guarded("a model's reply"):
+            with fail_safe("a model's reply"):
                 self._read(
                     event, *(getattr(event, name, None) for name in ("message", "content_block", "delta"))
                 )
             yield event
-
-
-exchanges: WeakKeyDictionary[ModelCall, Exchange] = WeakKeyDictionary()
-
-
-def watch_sdk(client: Any) -> None:
-    with guarded("the replies of Anthropic's SDK"):
-        watch(client._client.messages, "create", _begin, stream=False)
-
-
-def _begin(messages: Any, arguments: dict[str, Any]) -> Exchange | None:
-    if (call := current_call()) is None:
-        return None
-    exchanges[call] = Exchange(arguments)
-    return exchanges[call]
-
-
-def watch_client(client: ChatCompletionClient) -> None:
-    watch(client, "create", _begin_call, stream=False)
-    watch(client, "create_stream", _begin_call, stream=True)
-    if descends_from(client, "autogen_ext.models.anthropic._anthropic_client"):
-        watch_sdk(client)
-
-
-def _begin_call(client: Any, arguments: dict[str, Any]) -> "_CallWatcher | None":
-    run = calling_run()
-    return _CallWatcher(run, client, arguments) if run else None
-
-
-class _CallWatcher(ModelCall):
-    def __init__(self, run: Run, client: Any, arguments: dict[str, Any]) -> None:
-        super().__init__(run)
-        self._client, self._arguments = client, arguments
-        self._messages = list(arguments["0"] if "0" in arguments else arguments["messages"])
-
-    def see(self, item: Any) -> None:
-        if isinstance(item, CreateResult):
-            request, output = request_of(self._client, self._messages, self._arguments), output_of(item)
-            fields = {"finish_reason": finish_of(item.finish_reason), "usage": _usage_of(item)}
-            if exact := exchanges.get(self):
-                request = request.model_copy(update={"sampling": exact.sampling})
-                output, fields = exact.output(output), exact.fields
-            self.add_step(request, output, model=model_name(self._client, self._arguments), **fields)
-
-    def close(self, error: BaseException | None) -> None:
-        """A call that failed has no output, and so is no step."""
 
 
 def _usage_of(result: CreateResult) -> Usage | None:

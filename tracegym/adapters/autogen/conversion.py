@@ -6,7 +6,7 @@ A client's own settings, and what the OpenAI client makes of a request, are priv
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from autogen_agentchat.messages import BaseChatMessage
+from autogen_agentchat.messages import BaseChatMessage, StopMessage
 from autogen_core import FunctionCall
 from autogen_core.models import (
     AssistantMessage,
@@ -16,7 +16,6 @@ from autogen_core.models import (
     SystemMessage,
 )
 
-from tracegym.adapters.recording.episodes import task_of
 from tracegym.adapters.recording.values import (
     descends_from,
     json_value,
@@ -25,7 +24,7 @@ from tracegym.adapters.recording.values import (
     sampling_of,
 )
 from tracegym.core.message import Message, ToolCall
-from tracegym.core.trajectory import Request, Task
+from tracegym.core.trajectory import Request, Task, task_of
 from tracegym.core.wire import read_message
 
 
@@ -42,6 +41,13 @@ def task_in(given: Any) -> Task | None:
     passing = ("id", "created_at", "models_usage")
     dumps = [{name: value for name, value in each.dump().items() if name not in passing} for each in messages]
     return task_of(prompt, dumps)
+
+
+def last_answer(messages: Sequence[Any]) -> BaseChatMessage | None:
+    said = [message for message in messages if isinstance(message, BaseChatMessage)]
+    # A GraphFlow signs off with a StopMessage of its own.
+    answers = [message for message in said if not isinstance(message, StopMessage)] or said
+    return answers[-1] if answers else None
 
 
 def model_name(client: Any, arguments: Mapping[str, Any]) -> str:

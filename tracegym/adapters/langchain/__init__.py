@@ -15,6 +15,7 @@ from pydantic_core import to_json
 
 from tracegym.adapters.langchain.conversion import answer_in
 from tracegym.adapters.langchain.guarding import GuardedChatOpenAI, as_tool, wrapped
+from tracegym.adapters.langchain.recording import record
 from tracegym.adapters.transport import Transport, one_at_a_time
 from tracegym.core.episode import Sink
 from tracegym.core.errors import InputError
@@ -49,8 +50,6 @@ class _ExactSchemas(AgentMiddleware):
 
 class LangChainAdapter:
     def record(self, agent: Any, sink: Sink) -> Any:
-        from tracegym.adapters.langchain.recording import record
-
         return record(agent, sink)
 
     def model(self, model: Model) -> ChatOpenAI:

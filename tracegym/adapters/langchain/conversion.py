@@ -14,7 +14,6 @@ from langchain_core.messages import (
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.types import Command
 
-from tracegym.adapters.recording.episodes import task_of
 from tracegym.adapters.recording.values import (
     answer_of,
     choice_of,
@@ -25,7 +24,7 @@ from tracegym.adapters.recording.values import (
     sampling_of,
 )
 from tracegym.core.message import Message
-from tracegym.core.trajectory import Request, Task
+from tracegym.core.trajectory import Request, Task, task_of
 from tracegym.core.wire import read_message
 
 _ROLES = {
@@ -120,6 +119,13 @@ def messages_in(state: Any) -> list[Any]:
         return [state]
     held = state.get("messages", []) if isinstance(state, Mapping) else getattr(state, "messages", [])
     return held if isinstance(held, list) else [held]
+
+
+def tool_output_in(output: Any) -> tuple[str, bool]:
+    """What the model is told of a tool's output, and whether that is an error."""
+    if told := [each for each in messages_in(output) if isinstance(each, ToolMessage)]:
+        return message_of(told[-1]).content or "", told[-1].status == "error"
+    return output if isinstance(output, str) else json_text(output), False
 
 
 def task_in(inputs: Any) -> Task | None:

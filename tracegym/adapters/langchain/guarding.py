@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from langchain.agents import create_agent
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import BaseMessage, ToolMessage
+from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableBinding
 from langchain_core.tools import BaseTool, StructuredTool, Tool, tool
 from langchain_core.tracers.context import register_configure_hook
@@ -23,8 +23,7 @@ from langgraph.graph.state import CompiledStateGraph
 from pydantic import Field
 
 from tracegym.adapters.guarding import only_delegates
-from tracegym.adapters.langchain.conversion import message_of, messages_in
-from tracegym.adapters.recording.values import json_text
+from tracegym.adapters.langchain.conversion import tool_output_in
 from tracegym.core.errors import InputError, describe
 from tracegym.rollouts.context import current
 from tracegym.rollouts.fence import behind
@@ -45,7 +44,7 @@ class _Tripwire(BaseCallbackHandler):
 
 
 @cache
-def watch_for_originals() -> None:
+def _watch_for_originals() -> None:
     register_configure_hook(cast(Any, _Tripwire()), inheritable=True)
 
 
@@ -114,7 +113,7 @@ def wrapped(original: BaseTool, guard: Guard) -> BaseTool:
     """A copy of the same class, so that its schema, injected arguments and settings are the original's."""
     own = guard.own(original.name, convert_to_openai_tool(original)["function"].get("parameters") or {})
     copy = original.model_copy()
-    watch_for_originals()
+    _watch_for_originals()
 
     def arguments_in(given: Any) -> Any:
         if isinstance(given, dict):
@@ -178,9 +177,5 @@ def _stand_in(
 
 
 def _report(finish: Callable[[str, bool], object], output: Any) -> Any:
-    told: list[BaseMessage] = messages_in(output)
-    if results := [each for each in told if isinstance(each, ToolMessage)]:
-        finish(message_of(results[-1]).content or "", results[-1].status == "error")
-    else:
-        finish(output if isinstance(output, str) else json_text(output), False)
+    finish(*tool_output_in(output))
     return output

@@ -12,20 +12,19 @@ from langgraph.callbacks import GraphInterruptEvent, GraphResumeEvent
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.errors import GraphBubbleUp, ParentCommand
 
-from tracegym.adapters.recording.episodes import digest
-from tracegym.adapters.recording.runs import Run
+from tracegym.adapters.recording.runs import AgentRun
 from tracegym.core.message import ToolCall
-from tracegym.core.trajectory import ToolResult
+from tracegym.core.trajectory import ToolResult, digest
 
 PAUSED = "The graph was interrupted, and waits to be resumed."
 #: Runs that have been interrupted and have not ended, by key. An async stream that is left ends only later.
-_halting: dict[str, Run] = {}
+_halting: dict[str, AgentRun] = {}
 
 
 class Pauses:
     """Follows the interrupts and resumptions of one run's outermost graph."""
 
-    def __init__(self, run: Run, metadata: Mapping[str, Any]) -> None:
+    def __init__(self, run: AgentRun, metadata: Mapping[str, Any]) -> None:
         self._run, self._thread = run, metadata.get("thread_id")
         self._addressed = metadata.get("checkpoint_id")
         #: Not empty for a subgraph whose parent is not recorded.

@@ -15,10 +15,9 @@ from langchain_core.runnables import Runnable
 from langchain_core.tools import BaseTool
 from langgraph.pregel._read import PregelNode
 
-from tracegym.adapters.recording.episodes import task_of
-from tracegym.adapters.recording.reach import reachable, referred_to_by
+from tracegym.adapters.recording.reach import attributes_of, reachable, referred_to_by
 from tracegym.core.errors import warn
-from tracegym.core.trajectory import Task
+from tracegym.core.trajectory import Task, task_of
 
 Place = Literal["input", "output", "tool_results"]
 
@@ -68,11 +67,8 @@ class Masks:
         if isinstance(value, list):
             return [self._value(each, place) for each in value]
         if isinstance(value, dict):
-            if value.get("role") in (
-                "system",
-                "developer",
-                "assistant",
-            ):  # the model is given these as they are
+            # The model is given these as they are.
+            if value.get("role") in ("system", "developer", "assistant"):
                 return value
             place = "tool_results" if value.get("role") == "tool" else place
             return {key: self._value(each, place) for key, each in value.items()}
@@ -82,7 +78,7 @@ class Masks:
 def _held_by(in_tools: bool, part: Any) -> Iterable[Any]:
     if isinstance(part, BaseTool) and not in_tools:
         return []
-    values, seen = list(getattr(part, "__dict__", {}).values()), set[object]()
+    values, seen = attributes_of(part), set[object]()
     return [each for value in values for each in _with_referents(value, seen)]
 
 

@@ -22,22 +22,198 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 from langgraph.pregel import Pregel
 
-from tracegym.adapters.langchain.conversion import answer_in, message_of, messages_in, request_of, task_in
+from tracegym.adapters.langchain.conversion import (
+    answer_in,
+    message_of,
+    messages_in,
+    request_of,
+    task_in,
+    tool_output_in,
+)
 from tracegym.adapters.langchain.pauses import PAUSED, Pauses
 from tracegym.adapters.langchain.pii import Masks
-from tracegym.adapters.recording.runs import Run, enclosing, guarded, run_finders, standing_down
+from tracegym.adapters.recording.runs import AgentRun, enclosing, fail_safe, in_rollout, run_finders
 from tracegym.adapters.recording.values import json_text
 from tracegym.core.episode import Sink
 from tracegym.core.errors import InputError, describe
 from tracegym.core.message import ToolCall
 from tracegym.core.trajectory import Request, Step, ToolResult, Usage, finish_of
 
+#: Unfinished spans, shared by all handlers. Several hear each event when an agent is recorded twice or runs
+#: inside another recorded agent: the first to hear it records it.
+_spans: dict[UUID, "_Span"] = {}
+
+
+def record(agent: Any, sink: Sink) -> Any:
+    if not isinstance(agent, Runnable):
+        remedy = "Call its compile() first." if hasattr(agent, "compile") else "Pass an agent or a graph."
+        raise InputError(f"Cannot record a {type(agent).__name__}: it cannot be run. {remedy}")
+    _follow_the_context()
+    handler = _Handler(sink, agent)
+    if isinstance(agent, Pregel):
+        saver = agent.checkpointer
+        edits = [_EditedStates(saver)] if isinstance(saver, BaseCheckpointSaver) else []
+        return agent.with_config(callbacks=[handler, *edits])
+    if isinstance(agent, BaseLanguageModel):  # whatever is made from it, as by `bind_tools`, calls this copy
+        own = (
+            agent.callbacks.handlers if isinstance(agent.callbacks, BaseCallbackManager) else agent.callbacks
+        )
+        return agent.model_copy(update={"callbacks": [*(own or []), handler]})
+    # On anything else with_config would replace the callbacks that it has or inherits.
+    return _Recorded(bound=agent, config_factories=[lambda _: {"callbacks": [handler]}])
+
+
+class _Handler(GraphCallbackHandler):
+    """Opens a span at each start that LangChain reports, and hands it to its tree at the end."""
+
+    # In the caller's context and in order, which a thread pool would not keep.
+    run_inline = True
+
+    def __init__(self, sink: Sink, agent: Any) -> None:
+        self._sink = sink
+        self._masks, self._masks_in_tools = Masks.of(agent, in_tools=False), Masks.of(agent, in_tools=True)
+
+    def __deepcopy__(self, memo: Any) -> "_Handler":
+        return self
+
+    def _open(self, event: dict[str, Any], inputs: Any = None) -> "_Span | None":
+        """The new span, or None if another handler has it. One that is in no other begins a run."""
+        run_id, metadata = event["run_id"], event.get("metadata") or {}
+        if known := _spans.get(run_id):
+            known.masks |= self._masks
+            known.tree.run.also_write_to(self._sink)
+            return None
+        parent_id, masks, in_tool = event.get("parent_run_id"), self._masks, False
+        if parent := _spans.get(parent_id or run_id) or _calling_span():
+            tree, in_tool = parent.tree, parent.in_tool or parent.call is not None
+            masks = parent.masks | (self._masks_in_tools if in_tool else masks)
+            tree.run.also_write_to(self._sink)
+            if parent_id == tree.root:
+                tree.pauses.node_started(metadata)
+        elif in_rollout():
+            return None
+        else:
+            task = None
+            with fail_safe("the input of a run"):
+                task = masks.task(task_in(inputs))
+            tree = _Tree(AgentRun(enclosing(), [self._sink], task), run_id, metadata)
+        tree.spans.add(run_id)
+        span = _spans[run_id] = _Span(tree, metadata, self, masks, in_tool)
+        return span
+
+    def _close(
+        self, span: "_Span", run_id: UUID, output: Any = None, error: BaseException | None = None
+    ) -> None:
+        tree = span.tree
+        tree.spans.discard(run_id)
+        if run_id != tree.root:
+            return
+        for left in list(tree.spans):  # a cancelled span may never report its end
+            _spans.pop(left, None)
+        tree.flush()
+        if tree.pauses.close(error):
+            tree.run.end("paused", error=PAUSED)
+        elif error is not None and not isinstance(error, ParentCommand):
+            tree.run.close(error)
+        else:
+            answer = None
+            with fail_safe("the answer of a run"):
+                answer = answer_in(span.masks.state(output))
+            tree.run.end(answer=answer)
+
+    def on_chain_start(self, serialized: Any, inputs: Any, **event: Any) -> None:
+        with fail_safe("the start of a run"):
+            if span := self._open(event, inputs):
+                span.masks.check(str(event.get("name")))
+
+    def on_chain_end(self, outputs: Any, *, run_id: UUID, **_: Any) -> None:
+        if span := _spans.pop(run_id, None):
+            with fail_safe("a tool result"):
+                span.tree.node_returned(span, outputs)
+            self._close(span, run_id, outputs)
+
+    def on_chain_error(self, error: BaseException, *, run_id: UUID, **event: Any) -> None:
+        if span := _spans.pop(run_id, None):
+            if isinstance(error, GraphInterrupt) and event.get("parent_run_id") == span.tree.root:
+                span.tree.pauses.node_interrupted(span.metadata)
+            self._close(span, run_id, error=error)
+
+    on_llm_error = on_retriever_error = on_chain_error
+
+    def on_retriever_start(self, serialized: Any, query: str, **event: Any) -> None:
+        self.on_chain_start(serialized, query, **event)
+
+    def on_retriever_end(self, documents: Any, **event: Any) -> None:
+        self.on_chain_end(documents, **event)
+
+    def on_interrupt(self, event: GraphInterruptEvent) -> None:
+        if tree := _tree_of(event.run_id):
+            tree.pauses.graph_interrupted(event)
+
+    def on_resume(self, event: GraphResumeEvent) -> None:
+        if tree := _tree_of(event.run_id):
+            with fail_safe("a resumption"):
+                tree.pauses.graph_resumed(event)
+
+    def on_chat_model_start(self, serialized: Any, messages: list[list[BaseMessage]], **event: Any) -> None:
+        with fail_safe("a model call"):
+            if span := self._open(event, messages[0]):
+                span.tree.run.begin()
+                # ChatAnthropic reports its own stop sequences only here.
+                stop = ((serialized or {}).get("kwargs") or {}).get("stop_sequences")
+                given = dict(event.get("invocation_params") or {})
+                given["stop"] = given.get("stop") or stop
+                names = (span.metadata.get("ls_model_name"), given.get("model"), given.get("_type"))
+                span.model = str(next(filter(None, names), ""))
+                span.request = request_of(messages[0], given, span.metadata)
+
+    def on_llm_start(self, serialized: Any, prompts: list[str], **event: Any) -> None:
+        self.on_chat_model_start(serialized, [[HumanMessage(prompts[0])]], **event)
+
+    def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **_: Any) -> None:
+        span, message = _spans.get(run_id), getattr(chunk, "message", None)
+        if span is None or span.heard_by is not self:
+            return
+        for piece in getattr(message, "tool_call_chunks", []):
+            index = piece.get("id") if piece.get("index") is None else piece["index"]
+            span.pieces.setdefault(index, (piece.get("id") or "", []))[1].append(piece.get("args") or "")
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
+        if span := _spans.pop(run_id, None):
+            text = None
+            with fail_safe("a model call"):
+                text = span.tree.add_step(span, response) if span.request else None
+            self._close(span, run_id, text)
+
+    def on_tool_start(self, serialized: Any, input_str: str, **event: Any) -> None:
+        with fail_safe("a tool call"):
+            if span := self._open(event, input_str):
+                span.tree.run.begin()
+                arguments = input_str if event.get("inputs") is None else json_text(event["inputs"])
+                call = ToolCall(
+                    id=event.get("tool_call_id") or "", name=serialized["name"], arguments=arguments
+                )
+                span.tree.tool_started(span, call)
+
+    def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
+        if span := _spans.pop(run_id, None):
+            with fail_safe("a tool result"):
+                span.tree.tool_returned(span, output)
+            self._close(span, run_id, output)
+
+    def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        if span := _spans.pop(run_id, None):
+            if isinstance(error, Exception) and not isinstance(error, GraphBubbleUp):
+                with fail_safe("a tool result"):
+                    span.tree.tool_raised(span, error)
+            self._close(span, run_id, error=error)
+
 
 @dataclass
-class Span:
+class _Span:
     """One of the chains, model calls and tool calls that LangChain reports within a run."""
 
-    tree: "Tree"
+    tree: "_Tree"
     metadata: Mapping[str, Any]
     #: The handler that opened it, and alone collects its streamed pieces.
     heard_by: object
@@ -66,8 +242,10 @@ class Span:
         return str(self.metadata.get("langgraph_checkpoint_ns", "")).rpartition("|")[0], call_id
 
 
-class Tree:
-    def __init__(self, run: Run, root: UUID, metadata: Mapping[str, Any]) -> None:
+class _Tree:
+    """The spans of one run, from which it makes the run's steps and tool results."""
+
+    def __init__(self, run: AgentRun, root: UUID, metadata: Mapping[str, Any]) -> None:
         self.run, self.root = run, root
         self.spans: set[UUID] = set()
         self.pauses = Pauses(run, metadata)
@@ -77,7 +255,7 @@ class Tree:
         #: Calls that raised. What the model is told of that is known only when the tool node ends.
         self._raised: dict[tuple[str, str], ToolResult] = {}
 
-    def add_step(self, span: Span, response: LLMResult) -> str | None:
+    def add_step(self, span: _Span, response: LLMResult) -> str | None:
         """Returns the reply's text."""
         assert span.request is not None
         generation = response.generations[0][0]
@@ -110,24 +288,20 @@ class Tree:
         self.run.episode.add_step(step)
         return output.content
 
-    def tool_started(self, span: Span, call: ToolCall) -> None:
+    def tool_started(self, span: _Span, call: ToolCall) -> None:
         span.call = call
         with self._lock:
             if earlier := self._raised.pop(span.key(call.id), None):  # this is a retry
                 self.run.episode.add_tool_result(earlier)
 
-    def tool_returned(self, span: Span, output: Any) -> None:
+    def tool_returned(self, span: _Span, output: Any) -> None:
         assert span.call is not None
-        told = [each for each in messages_in(output) if isinstance(each, ToolMessage)]
-        if told:
-            content, failed = message_of(told[-1]).content or "", told[-1].status == "error"
-        else:
-            content, failed = output if isinstance(output, str) else json_text(output), False
+        content, failed = tool_output_in(output)
         with self._lock:
             self._asked.pop(span.key(span.call.id), None)
             self._add(_result(span, span.call, content, failed, span.seconds))
 
-    def tool_raised(self, span: Span, error: Exception) -> None:
+    def tool_raised(self, span: _Span, error: Exception) -> None:
         assert span.call is not None
         result = _result(span, span.call, describe(error), True, span.seconds)
         if not span.call.id:  # called by the user's code, not for the model
@@ -136,7 +310,7 @@ class Tree:
             self._raised[span.key(span.call.id)] = result
             self._asked[span.key(span.call.id)] = span.call
 
-    def node_returned(self, span: Span, outputs: Any) -> None:
+    def node_returned(self, span: _Span, outputs: Any) -> None:
         """Results that no tool returned: a handled error, an unknown tool, a refusal by middleware."""
         with self._lock:
             if not (self._asked or self.pauses.unanswered):
@@ -161,7 +335,7 @@ class Tree:
             self.run.episode.add_tool_result(result)
 
 
-def _result(span: Span, call: ToolCall, content: str, failed: bool, seconds: float | None) -> ToolResult:
+def _result(span: _Span, call: ToolCall, content: str, failed: bool, seconds: float | None) -> ToolResult:
     return ToolResult(
         call_id=call.id,
         name=call.name,
@@ -178,30 +352,6 @@ def _finish_in(told: dict[str, Any]) -> str | None:
         return finish_of((told.get("incomplete_details") or {}).get("reason") or told["status"])
     names = ("finish_reason", "stop_reason", "stopReason", "done_reason")
     return finish_of(next(filter(None, map(told.get, names)), None))
-
-
-#: Unfinished spans, shared by all handlers. Several hear each event when an agent is recorded twice or runs
-#: inside another recorded agent: the first to hear it records it.
-_spans: dict[UUID, Span] = {}
-
-
-def record(agent: Any, sink: Sink) -> Any:
-    if not isinstance(agent, Runnable):
-        remedy = "Call its compile() first." if hasattr(agent, "compile") else "Pass an agent or a graph."
-        raise InputError(f"Cannot record a {type(agent).__name__}: it cannot be run. {remedy}")
-    _follow_the_context()
-    handler = _Handler(sink, agent)
-    if isinstance(agent, Pregel):
-        saver = agent.checkpointer
-        edits = [_EditedStates(saver)] if isinstance(saver, BaseCheckpointSaver) else []
-        return agent.with_config(callbacks=[handler, *edits])
-    if isinstance(agent, BaseLanguageModel):  # whatever is made from it, as by `bind_tools`, calls this copy
-        own = (
-            agent.callbacks.handlers if isinstance(agent.callbacks, BaseCallbackManager) else agent.callbacks
-        )
-        return agent.model_copy(update={"callbacks": [*(own or []), handler]})
-    # On anything else with_config would replace the callbacks that it has or inherits.
-    return _Recorded(bound=agent, config_factories=[lambda _: {"callbacks": [handler]}])
 
 
 class _Recorded(RunnableBinding[Any, Any]):  # type: ignore[no-redef]
@@ -237,20 +387,20 @@ def _follow_the_context() -> None:
     register_configure_hook(cast(Any, _CallingHandler()), inheritable=True)
 
 
-def _calling_span() -> Span | None:
+def _calling_span() -> _Span | None:
     """The node, chain or tool that is executing."""
     config = var_child_runnable_config.get()
     parent = getattr(config.get("callbacks"), "parent_run_id", None) if config else None
     return _spans.get(parent) if parent else None
 
 
-def _calling_run() -> Run | None:
+def _calling_run() -> AgentRun | None:
     """So that another framework's agent can join it."""
     span = _calling_span()
     return span.tree.run if span else None
 
 
-def _tree_of(run_id: UUID | None) -> Tree | None:
+def _tree_of(run_id: UUID | None) -> _Tree | None:
     """The tree that has this root."""
     span = _spans.get(run_id) if run_id else None
     return span.tree if span and span.tree.root == run_id else None
@@ -270,149 +420,5 @@ class _EditedStates(GraphCallbackHandler):
 
     def on_resume(self, event: GraphResumeEvent) -> None:
         if tree := _tree_of(event.run_id):
-            with guarded("a resumption"):
+            with fail_safe("a resumption"):
                 tree.pauses.resume_before_edits(event, self._saver)
-
-
-class _Handler(GraphCallbackHandler):
-    # In the caller's context and in order, which a thread pool would not keep.
-    run_inline = True
-
-    def __init__(self, sink: Sink, agent: Any) -> None:
-        self._sink = sink
-        self._masks, self._masks_in_tools = Masks.of(agent, in_tools=False), Masks.of(agent, in_tools=True)
-
-    def __deepcopy__(self, memo: Any) -> "_Handler":
-        return self
-
-    def _open(self, event: dict[str, Any], inputs: Any = None) -> Span | None:
-        """The new span, or None if another handler has it. One that is in no other begins a run."""
-        run_id, metadata = event["run_id"], event.get("metadata") or {}
-        if known := _spans.get(run_id):
-            known.masks |= self._masks
-            known.tree.run.also_write_to(self._sink)
-            return None
-        parent_id, masks, in_tool = event.get("parent_run_id"), self._masks, False
-        if parent := _spans.get(parent_id or run_id) or _calling_span():
-            tree, in_tool = parent.tree, parent.in_tool or parent.call is not None
-            masks = parent.masks | (self._masks_in_tools if in_tool else masks)
-            tree.run.also_write_to(self._sink)
-            if parent_id == tree.root:
-                tree.pauses.node_started(metadata)
-        elif standing_down():
-            return None
-        else:
-            task = None
-            with guarded("the input of a run"):
-                task = masks.task(task_in(inputs))
-            tree = Tree(Run(enclosing(), [self._sink], task), run_id, metadata)
-        tree.spans.add(run_id)
-        span = _spans[run_id] = Span(tree, metadata, self, masks, in_tool)
-        return span
-
-    def _close(
-        self, span: Span, run_id: UUID, output: Any = None, error: BaseException | None = None
-    ) -> None:
-        tree = span.tree
-        tree.spans.discard(run_id)
-        if run_id != tree.root:
-            return
-        for left in list(tree.spans):  # a cancelled span may never report its end
-            _spans.pop(left, None)
-        tree.flush()
-        if tree.pauses.close(error):
-            tree.run.end("paused", error=PAUSED)
-        elif error is not None and not isinstance(error, ParentCommand):
-            tree.run.close(error)
-        else:
-            answer = None
-            with guarded("the answer of a run"):
-                answer = answer_in(span.masks.state(output))
-            tree.run.end(answer=answer)
-
-    def on_chain_start(self, serialized: Any, inputs: Any, **event: Any) -> None:
-        with guarded("the start of a run"):
-            if span := self._open(event, inputs):
-                span.masks.check(str(event.get("name")))
-
-    def on_chain_end(self, outputs: Any, *, run_id: UUID, **_: Any) -> None:
-        if span := _spans.pop(run_id, None):
-            with guarded("a tool result"):
-                span.tree.node_returned(span, outputs)
-            self._close(span, run_id, outputs)
-
-    def on_chain_error(self, error: BaseException, *, run_id: UUID, **event: Any) -> None:
-        if span := _spans.pop(run_id, None):
-            if isinstance(error, GraphInterrupt) and event.get("parent_run_id") == span.tree.root:
-                span.tree.pauses.node_interrupted(span.metadata)
-            self._close(span, run_id, error=error)
-
-    on_llm_error = on_retriever_error = on_chain_error
-
-    def on_retriever_start(self, serialized: Any, query: str, **event: Any) -> None:
-        self.on_chain_start(serialized, query, **event)
-
-    def on_retriever_end(self, documents: Any, **event: Any) -> None:
-        self.on_chain_end(documents, **event)
-
-    def on_interrupt(self, event: GraphInterruptEvent) -> None:
-        if tree := _tree_of(event.run_id):
-            tree.pauses.graph_interrupted(event)
-
-    def on_resume(self, event: GraphResumeEvent) -> None:
-        if tree := _tree_of(event.run_id):
-            with guarded("a resumption"):
-                tree.pauses.graph_resumed(event)
-
-    def on_chat_model_start(self, serialized: Any, messages: list[list[BaseMessage]], **event: Any) -> None:
-        with guarded("a model call"):
-            if span := self._open(event, messages[0]):
-                span.tree.run.begin()
-                # ChatAnthropic reports its own stop sequences only here.
-                stop = ((serialized or {}).get("kwargs") or {}).get("stop_sequences")
-                given = dict(event.get("invocation_params") or {})
-                given["stop"] = given.get("stop") or stop
-                names = (span.metadata.get("ls_model_name"), given.get("model"), given.get("_type"))
-                span.model = str(next(filter(None, names), ""))
-                span.request = request_of(messages[0], given, span.metadata)
-
-    def on_llm_start(self, serialized: Any, prompts: list[str], **event: Any) -> None:
-        self.on_chat_model_start(serialized, [[HumanMessage(prompts[0])]], **event)
-
-    def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **_: Any) -> None:
-        span, message = _spans.get(run_id), getattr(chunk, "message", None)
-        if span is None or span.heard_by is not self:
-            return
-        for piece in getattr(message, "tool_call_chunks", []):
-            index = piece.get("id") if piece.get("index") is None else piece["index"]
-            span.pieces.setdefault(index, (piece.get("id") or "", []))[1].append(piece.get("args") or "")
-
-    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
-        if span := _spans.pop(run_id, None):
-            text = None
-            with guarded("a model call"):
-                text = span.tree.add_step(span, response) if span.request else None
-            self._close(span, run_id, text)
-
-    def on_tool_start(self, serialized: Any, input_str: str, **event: Any) -> None:
-        with guarded("a tool call"):
-            if span := self._open(event, input_str):
-                span.tree.run.begin()
-                arguments = input_str if event.get("inputs") is None else json_text(event["inputs"])
-                call = ToolCall(
-                    id=event.get("tool_call_id") or "", name=serialized["name"], arguments=arguments
-                )
-                span.tree.tool_started(span, call)
-
-    def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
-        if span := _spans.pop(run_id, None):
-            with guarded("a tool result"):
-                span.tree.tool_returned(span, output)
-            self._close(span, run_id, output)
-
-    def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
-        if span := _spans.pop(run_id, None):
-            if isinstance(error, Exception) and not isinstance(error, GraphBubbleUp):
-                with guarded("a tool result"):
-                    span.tree.tool_raised(span, error)
-            self._close(span, run_id, error=error)

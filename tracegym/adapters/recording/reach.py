@@ -22,16 +22,20 @@ def reachable(start: Any, kinds: tuple[type, ...], held_by: Callable[[Any], Iter
     return list(found.values())
 
 
-def _contents(value: Any) -> list[Any]:
-    if type(value) in (list, tuple, dict) and len(value) <= _LONGEST:
-        return list(value.values() if isinstance(value, dict) else value)
-    return [value]
+def attributes_of(part: Any) -> list[Any]:
+    return list(getattr(part, "__dict__", {}).values())
+
+
+def held_by_tool(tool: Any) -> list[Any]:
+    """Its attributes, and what the functions among them refer to."""
+    values = attributes_of(tool)
+    return [*values, *(each for value in values for each in referred_to_by(value))]
 
 
 def referred_to_by(function: Any) -> Iterator[Any]:
     """The variables that a function uses from outside itself, and the attributes of a method's object."""
     if inspect.ismethod(function):
-        yield from list(getattr(function.__self__, "__dict__", {}).values())
+        yield from attributes_of(function.__self__)
         function = function.__func__
     if inspect.isfunction(function):
         function = inspect.unwrap(function)
@@ -40,3 +44,9 @@ def referred_to_by(function: Any) -> Iterator[Any]:
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # a variable that has no value yet
                 yield cell.cell_contents
+
+
+def _contents(value: Any) -> list[Any]:
+    if type(value) in (list, tuple, dict) and len(value) <= _LONGEST:
+        return list(value.values() if isinstance(value, dict) else value)
+    return [value]

@@ -13,7 +13,7 @@ from tracegym.core.trajectory import Status, Task
 from tracegym.rollouts.context import current
 
 
-class Run:
+class AgentRun:
     """Part of the run that it was started from, else of the open episode, else an episode of its own.
 
     Which one is settled when its episode is first used, so that until then it can `resume` a paused one.
@@ -25,17 +25,17 @@ class Run:
         self._task, self._sinks = task, list(sinks)
         self._ended = False
         self._lock = threading.RLock()
-        self._root = within.root if isinstance(within, Run) else None
+        self._root = within.root if isinstance(within, AgentRun) else None
         #: The `tracegym.episode` block that it is part of.
         self.block = within if isinstance(within, RecordedEpisode) else None
         self._episode: RecordedEpisode | None = None
         #: The keys of the pause that it resumed, and how much the episode held then.
         self._resumed: tuple[list[str], int] = ([], 0)
-        if isinstance(within, Run):
+        if isinstance(within, AgentRun):
             self._join(within.episode)
 
     @property
-    def root(self) -> "Run":
+    def root(self) -> "AgentRun":
         """The outermost run that this one is part of."""
         return self._root or self
 
@@ -119,23 +119,23 @@ class Run:
         self.end(status, error=cause)
 
 
-Within = Run | RecordedEpisode | None
+Within = AgentRun | RecordedEpisode | None
 
 #: The run whose code is executing.
-current_run: ContextVar[Run | None] = ContextVar("tracegym_run", default=None)
+current_run: ContextVar[AgentRun | None] = ContextVar("tracegym_run", default=None)
 #: Other ways to find that run, for a framework that is watched through callbacks and so cannot set it.
-run_finders: set[Callable[[], Run | None]] = set()
+run_finders: set[Callable[[], AgentRun | None]] = set()
 
 
 def enclosing() -> Within:
     """The innermost unfinished run or episode around the caller."""
     around = [current_run.get(), open_episode.get(), *(find() for find in tuple(run_finders))]
-    live = [each for each in around if isinstance(each, Run | RecordedEpisode) and not each.finished]
+    live = [each for each in around if isinstance(each, AgentRun | RecordedEpisode) and not each.finished]
     return max(live, key=lambda each: each.opened, default=None)
 
 
-def standing_down() -> bool:
-    """A run under `collect`, `eval` or GRPO must not pass for real traffic in the app's own store."""
+def in_rollout() -> bool:
+    """A run under `collect`, `eval` or GRPO is kept out of the app's own store: it is no real traffic."""
     return current() is not None
 
 
@@ -147,7 +147,7 @@ def ending_of(error: BaseException) -> tuple[Status, str]:
 
 
 @contextmanager
-def guarded(what: str) -> Iterator[None]:
+def fail_safe(what: str) -> Iterator[None]:
     """Turns a fault in recording into a warning."""
     try:
         yield

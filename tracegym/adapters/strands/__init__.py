@@ -18,8 +18,9 @@ from strands.tools.executors import SequentialToolExecutor
 from strands.types.exceptions import EventLoopException, MaxTokensReachedException
 from strands.types.tools import ToolResult, ToolSpec, ToolUse
 
-from tracegym.adapters.strands.conversion import prompt_of
+from tracegym.adapters.strands.conversion import last_result, prompt_of
 from tracegym.adapters.strands.guarding import GuardedModel, guarded_tools
+from tracegym.adapters.strands.recording import record
 from tracegym.adapters.transport import Transport, one_at_a_time
 from tracegym.core.episode import Sink
 from tracegym.core.errors import LimitError
@@ -59,8 +60,6 @@ def _native(tool: Tool) -> PythonAgentTool:
 
 class StrandsAdapter:
     def record(self, agent: Any, sink: Sink) -> Any:
-        from tracegym.adapters.strands.recording import record
-
         return record(agent, sink)
 
     def model(self, model: Model) -> OpenAIModel:
@@ -151,9 +150,8 @@ def _answer(result: Any) -> str:
             raise node.result
     if result.status == Status.FAILED:
         raise LimitError("The Strands graph or swarm stopped at its own limit on steps or time. Raise it.")
-    order = getattr(result, "execution_order", None) or getattr(result, "node_history", None)
-    names = [node.node_id for node in order] if order else list(result.results)
-    return _answer(result.results[names[-1]].result) if names else ""
+    last = last_result(result)
+    return "" if last is None else _answer(last)
 
 
 def _text(message: Mapping[str, Any]) -> str:

@@ -1,4 +1,7 @@
-"""Turns the calls of a Strands model into steps."""
+"""Turns the calls of a Strands model into steps.
+
+A hook may throw a reply away and ask again, so a step waits until the agent's hooks have judged it.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -10,8 +13,8 @@ from strands import Agent
 from strands.hooks import AfterModelCallEvent
 from strands.middleware import InvokeModelContext, InvokeModelStage
 
-from tracegym.adapters.recording.calls import ModelCall, calling_run, watch
-from tracegym.adapters.recording.runs import Run, guarded
+from tracegym.adapters.recording.runs import AgentRun, fail_safe
+from tracegym.adapters.recording.watching import ModelCall, calling_run, watch
 from tracegym.adapters.strands.conversion import Reply, as_enforced, model_name, request_of
 from tracegym.core.message import Message
 from tracegym.core.trajectory import Step
@@ -24,30 +27,29 @@ class _Turn:
     judged: int | None = None
 
 
-_turns: WeakKeyDictionary[Run, _Turn] = WeakKeyDictionary()
+_turns: WeakKeyDictionary[AgentRun, _Turn] = WeakKeyDictionary()
+
+
+def watch_client(model: Any) -> None:
+    watch(model, "stream", _begin_call, stream=True)
+    watch(model, "structured_output", _begin_structured_call, stream=True)
 
 
 def watch_verdicts(agent: Agent) -> None:
-    agent.add_middleware(InvokeModelStage.Input, _begin)
+    agent.add_middleware(InvokeModelStage.Input, _begin_turn)
     agent.hooks.add_callback(AfterModelCallEvent, _before_hooks, order=-math.inf)
     agent.hooks.add_callback(AfterModelCallEvent, _after_hooks, order=math.inf)
 
 
-def add_step(run: Run, step: Step) -> None:
-    if turn := _turns.get(run):
-        turn.steps.append(step)
-    else:
-        run.episode.add_step(step)
-
-
-def release(run: Run, *, rejected: bool = False) -> None:
+def release(run: AgentRun, *, rejected: bool = False) -> None:
+    """Record the steps that wait for the hooks' verdict."""
     turn = _turns.pop(run, None) or _Turn()
     for number, step in enumerate(turn.steps, 1):
         thrown_away = rejected and number == turn.judged
         run.episode.add_step(step.model_copy(update={"finish_reason": "rejected"}) if thrown_away else step)
 
 
-def _begin(context: InvokeModelContext) -> InvokeModelContext:
+def _begin_turn(context: InvokeModelContext) -> InvokeModelContext:
     if run := calling_run():
         _turns.setdefault(run, _Turn())
     return context
@@ -60,14 +62,9 @@ def _before_hooks(event: AfterModelCallEvent) -> None:
 
 def _after_hooks(event: AfterModelCallEvent) -> None:
     """When a hook raises, the event comes again, with that exception."""
-    with guarded("a model call"):
+    with fail_safe("a model call"):
         if run := calling_run():
             release(run, rejected=event.retry or event.exception is not None)
-
-
-def watch_client(model: Any) -> None:
-    watch(model, "stream", _begin_call, stream=True)
-    watch(model, "structured_output", _begin_structured_call, stream=True)
 
 
 def _begin_call(model: Any, arguments: dict[str, Any]) -> "_CallWatcher | None":
@@ -82,7 +79,9 @@ def _begin_structured_call(model: Any, arguments: dict[str, Any]) -> "_CallWatch
 
 
 class _CallWatcher(ModelCall):
-    def __init__(self, run: Run, model: Any, arguments: dict[str, Any], positions: tuple[str, ...]) -> None:
+    def __init__(
+        self, run: AgentRun, model: Any, arguments: dict[str, Any], positions: tuple[str, ...]
+    ) -> None:
         super().__init__(run)
         given = arguments | {
             name: arguments[str(at)] for at, name in enumerate(positions) if str(at) in arguments
@@ -92,7 +91,10 @@ class _CallWatcher(ModelCall):
         self._structured = given.get("structured_output_model") is not None
 
     def keep(self, step: Step) -> None:
-        add_step(self.run, step)
+        if turn := _turns.get(self.run):
+            turn.steps.append(step)
+        else:
+            super().keep(step)
 
     def see(self, item: Any) -> None:
         if isinstance(parsed := item.get("output"), BaseModel):

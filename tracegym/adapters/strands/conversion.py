@@ -4,9 +4,9 @@ import base64
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from strands.multiagent.base import MultiAgentResult
 from strands.types.content import ContentBlock
 
-from tracegym.adapters.recording.episodes import task_of
 from tracegym.adapters.recording.values import (
     choice_of,
     descends_from,
@@ -18,7 +18,7 @@ from tracegym.adapters.recording.values import (
     sampling_of,
 )
 from tracegym.core.message import Message, ToolCall
-from tracegym.core.trajectory import Request, Task, Usage, finish_of
+from tracegym.core.trajectory import Request, Task, Usage, finish_of, task_of
 from tracegym.core.wire import read_message
 
 Block = Mapping[str, Any]
@@ -92,6 +92,13 @@ def _with_bytes(value: Any, name: str = "", within: str = "") -> Any:
         return [_with_bytes(each, name) for each in value]
     encoded = (within, name) in (("source", "bytes"), ("reasoningContent", "redactedContent"))
     return base64.b64decode(value) if encoded else value
+
+
+def last_result(team: MultiAgentResult) -> Any:
+    """The answer of a Graph or Swarm is that of the last node to run. None if none did."""
+    order = getattr(team, "execution_order", None) or getattr(team, "node_history", [])
+    names = [node.node_id for node in order if node.node_id in team.results] or list(team.results)
+    return team.results[names[-1]].result if names else None
 
 
 def text_of(blocks: Sequence[Block]) -> str:

@@ -29,8 +29,7 @@ def serve(
     from tracegym.app.gateway.episodes import Episodes
     from tracegym.app.load import open_deployed
     from tracegym.pipeline.running import check_store, recording_to
-    from tracegym.recorders.redaction import RedactingRecorder, Redactor
-    from tracegym.recorders.sqlite.store import Store
+    from tracegym.recorders.redaction import Redactor
 
     if isinstance(model, str | os.PathLike):
         full_model_spec(model)
@@ -43,6 +42,5 @@ def serve(
         backend = stack.enter_context(closing(Backend(open_deployed(model), listener.getsockname()[1])))
         recorder = stack.enter_context(recording_to(store)).recorder
         assert recorder is not None
-        written = RedactingRecorder(recorder, redactor, live=True) if redactor else recorder
-        episodes = Episodes(written, recorder if isinstance(recorder, Store) else None, redactor)
+        episodes = Episodes(recorder, redactor)
         return Gateway(backend, episodes, listener, key, settings, stack.pop_all())

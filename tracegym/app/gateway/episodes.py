@@ -1,32 +1,26 @@
 """Puts each of the gateway's calls into its episode, and writes it down before it is answered."""
 
-import json
-import secrets
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
 from tracegym.adapters.http.openai import Call
-from tracegym.adapters.recording.episodes import task_of
-from tracegym.core.episode import Event, EventRecorder, Listeners, Recorder
+from tracegym.app.gateway.conversations import Conversations
+from tracegym.core.episode import Event, EventRecorder, FanOut, Listeners, Recorder
 from tracegym.core.errors import InfraError, InputError, LimitError, TracegymError, describe, warn
-from tracegym.core.message import Message, parsed
-from tracegym.core.trajectory import Status, Step, Task, ToolResult, Trajectory, given_score
-from tracegym.recorders.redaction import Redactor
+from tracegym.core.stored import GATEWAY_TAGS
+from tracegym.core.trajectory import Status, Step, Task, ToolResult, Trajectory, given_score, task_of
+from tracegym.recorders.redaction import RedactingRecorder, Redactor
 from tracegym.recorders.sqlite.labels import agrees
 from tracegym.recorders.sqlite.store import Store
 from tracegym.rollouts.session import Unanswered
 
-TAGS = {"source": "gateway"}
 #: The tag that holds the name which a client gave.
 _NAME = "episode"
 #: About what Python needs for a message, and for a token's id, besides any text.
 _MESSAGE_BYTES, _TOKEN_BYTES = 1000, 40
-#: An id this long was drawn at random, by a provider or here, and so tells whose reply it is.
-_UNIQUE_ID = 20
 #: Past either, the episodes that were used longest ago are forgotten.
 MOST_EPISODES = 4096
 MOST_BYTES = 256 << 20
@@ -36,21 +30,9 @@ MOST_STEPS = 1000
 RECALLED = 256
 
 
-class _StrictRecorder(EventRecorder):
-    """Raises InfraError where a sink would warn: a call that is not in the store is not answered."""
+class _Served:
+    """One client's episode. Unlike an `Episode`, it ends at each answer and opens again at the next call."""
 
-    def __init__(self, store: Recorder) -> None:
-        self._store = store
-
-    def receive(self, event: Event) -> None:
-        try:
-            event.send_to(self._store)
-        except Exception as error:  # the recorder's code
-            raise InfraError(f"The gateway cannot write to its store: {describe(error)}") from error
-        event.send_to(Listeners())
-
-
-class Served:
     def __init__(self, recorder: Recorder, run: Trajectory) -> None:
         self.id, self.run, self.name = run.id, run, run.tags.get(_NAME)
         self.used = time.monotonic()
@@ -63,12 +45,14 @@ class Served:
             self._calls.add(run.steps[-1].output.tool_calls, run.steps[-1].agent)
 
     @classmethod
-    def new(cls, recorder: Recorder, name: str | None, first: Step) -> "Served":
+    def new(cls, recorder: Recorder, name: str | None, first: Step) -> "_Served":
         """Its task is the first call's last user message, under the client's name if it gave one."""
         prompt = next((each.content or "" for each in reversed(first.messages) if each.role == "user"), "")
         task, tags = (Task(id=name, prompt=prompt), {_NAME: name}) if name else (task_of(prompt), {})
         started = first.started_at or time.time()
-        return cls(recorder, Trajectory(id=uuid.uuid4().hex, task=task, tags=TAGS | tags, started_at=started))
+        return cls(
+            recorder, Trajectory(id=uuid.uuid4().hex, task=task, tags=GATEWAY_TAGS | tags, started_at=started)
+        )
 
     def add(self, step: Step, request_bytes: int) -> None:
         """Write the tool results that the step's request brought, the step, and the end if it is one."""
@@ -105,7 +89,11 @@ class Served:
     def score(self, outcome: float | None, answer: str | None) -> None:
         """A score says that the client has finished, so a last tool call was its answer."""
         run = self.run
-        if run.status in ("running", "interrupted") and run.steps and run.tags.items() >= TAGS.items():
+        if (
+            run.status in ("running", "interrupted")
+            and run.steps
+            and run.tags.items() >= GATEWAY_TAGS.items()
+        ):
             self._set(status="done", error=None, answer=_answer(run.steps[-1]), ended_at=time.time())
         if outcome is None:
             outcome = float(agrees(self.run, answer or ""))
@@ -122,126 +110,25 @@ class Served:
         self.run = self._with(**fields)
 
 
-def _answer(step: Step) -> str:
-    calls = step.output.tool_calls
-    return calls[-1].arguments if calls else step.output.content or ""
-
-
-def _size(step: Step, text: int) -> int:
-    tokens = len(step.tokens.prompt) + 2 * len(step.tokens.completion) if step.tokens else 0
-    reply = len(step.output.content or "") + len(step.output.reasoning or "")
-    return text + reply + _MESSAGE_BYTES * (len(step.messages) + len(step.tools) + 3) + _TOKEN_BYTES * tokens
-
-
-@dataclass(frozen=True)
-class _Outline:
-    """Hashes of a history: of its system messages together, and of each other message."""
-
-    system: int
-    turns: tuple[int, ...]
-
-    @classmethod
-    def of(cls, messages: Sequence[Message]) -> "_Outline":
-        system = hash(tuple(_key(each) for each in messages if each.role == "system"))
-        return cls(system, tuple(_key(each) for each in messages if each.role != "system"))
-
-    def is_left_of(self, whole: "_Outline") -> bool:
-        """Whether trimming the whole history could give this one."""
-        rest = iter(whole.turns)
-        same_end = self.turns[-1:] == whole.turns[-1:]
-        return same_end and all(turn in rest for turn in self.turns)
-
-
-@dataclass(frozen=True)
-class _End:
-    before: _Outline
-    sender: tuple[object, ...]
-    #: Its client names its episode, and is unlikely to go on without.
-    named: bool
-
-
-class Conversations:
-    """The last reply of each episode. A reply is continued once, so two clients never share an episode."""
-
-    def __init__(self) -> None:
-        self._by_reply: dict[int, dict[str, _End]] = {}
-        self._reply_of: dict[str, int] = {}
-
-    def note(self, episode: str, step: Step, sender: tuple[object, ...], *, named: bool) -> None:
-        self.forget(episode)
-        key = self._reply_of[episode] = _key(step.output)
-        self._by_reply.setdefault(key, {})[episode] = _End(_Outline.of(step.messages), sender, named)
-
-    def forget(self, episode: str) -> None:
-        if (key := self._reply_of.pop(episode, None)) is not None:
-            del self._by_reply[key][episode]
-            if not self._by_reply[key]:
-                del self._by_reply[key]
-
-    def continued_by(self, messages: Sequence[Message], sender: tuple[object, ...]) -> str | None:
-        """The episode. Of several that fit, the closest, then this sender's, then the newest."""
-        replies = [at for at, each in enumerate(messages) if each.role == "assistant"]
-        # An app may add turns of its own after the reply, such as a summary of the tools' results.
-        called = [at for at in replies if _is_unique(messages[at])]
-        for at in dict.fromkeys([*replies[-1:], *called[-1:]]):
-            before, ranked = _Outline.of(messages[:at]), []
-            for order, (episode, end) in enumerate(self._by_reply.get(_key(messages[at]), {}).items()):
-                whole = before.turns == end.before.turns
-                if whole or _is_unique(messages[at]) or before.is_left_of(end.before):
-                    own = [one == other for one, other in zip(sender, end.sender, strict=False)]
-                    ranked.append(
-                        (whole, before.system == end.before.system, not end.named, own, order, episode)
-                    )
-            if ranked:
-                return max(ranked)[-1]
-        return None
-
-    def with_own_ids(self, step: Step, *, named: bool) -> Step:
-        """New ids for calls that have none, or that would not tell this client from another."""
-        calls, twins = step.output.tool_calls, self._by_reply.get(_key(step.output), {})
-        if not calls:
-            return step
-        turns = _Outline.of(step.messages).turns
-        taken = not named and any(end.before.turns == turns for end in twins.values())
-        repeated = len({call.id for call in calls}) < len(calls)
-        calls = [
-            call.model_copy(update={"id": f"call_{secrets.token_hex(12)}"})
-            if taken or repeated or not call.id
-            else call
-            for call in calls
-        ]
-        return step.model_copy(update={"output": step.output.model_copy(update={"tool_calls": calls})})
-
-
-def _is_unique(message: Message) -> bool:
-    return bool(message.tool_calls) and len(message.tool_calls[0].id) >= _UNIQUE_ID
-
-
-def _key(message: Message) -> int:
-    """What survives a client: they write JSON anew, and drop reasoning, names, spaces and later calls."""
-    if message.tool_calls:
-        return hash((message.tool_calls[0].id, message.tool_calls[0].name))
-    text = (message.content or "").strip()
-    if message.role == "assistant" and text.startswith(("{", "[")):
-        with suppress(RecursionError):
-            text = json.dumps(parsed(text), sort_keys=True)
-    return hash((message.role, text, json.dumps(message.attachments, sort_keys=True)))
-
-
 class Episodes:
-    """For one thread. `earlier` is the same store, if it can be read, and `redactor` is the recorder's."""
+    """The episodes that the gateway is serving. It is for one thread."""
 
-    def __init__(self, recorder: Recorder, earlier: Store | None, redactor: Redactor | None) -> None:
-        self._recorder, self._earlier, self._redactor = _StrictRecorder(recorder), earlier, redactor
+    def __init__(self, store: Recorder, redactor: Redactor | None) -> None:
+        recorder: Recorder = FanOut([store, Listeners()])
+        if redactor:
+            recorder = RedactingRecorder(recorder, redactor, live=True)
+        self._recorder, self._redactor = _StrictRecorder(recorder), redactor
+        #: The same store, if it can be read.
+        self._earlier = earlier = store if isinstance(store, Store) else None
         self._conversations = Conversations()
         #: By id, the one used longest ago first.
-        self._held: dict[str, Served] = {}
-        self._named: dict[str, Served] = {}
+        self._held: dict[str, _Served] = {}
+        self._named: dict[str, _Served] = {}
         self._bytes = 0
         if earlier is not None:
             for summary in reversed(earlier.summaries(scored=False, limit=RECALLED, newest_first=True)):
                 if _may_go_on(run := earlier.get(summary.id)):
-                    self._hold(Served(self._recorder, run), ())
+                    self._hold(_Served(self._recorder, run), ())
 
     def record(self, call: Call, step: Step) -> tuple[Step, str]:
         """The step as it was written, and the id of its episode. InfraError if it could not be written."""
@@ -254,7 +141,7 @@ class Episodes:
             name = episode.name
             self._forget(episode)
             episode = None
-        episode = episode or Served.new(self._recorder, name, step)
+        episode = episode or _Served.new(self._recorder, name, step)
         step = self._conversations.with_own_ids(step, named=call.episode is not None)
         with self._changing(episode):
             episode.add(step, call.size)
@@ -277,7 +164,7 @@ class Episodes:
                 return None
             if run.status == "running":
                 raise InputError(f"Another process is still recording {name!r}. Score it there, or later.")
-            episode = Served(self._recorder, run)
+            episode = _Served(self._recorder, run)
         with self._changing(episode):
             episode.score(outcome, answer)
         if self._earlier is None or not (run := self._stored(episode.id)) or run.score is None:
@@ -297,13 +184,13 @@ class Episodes:
         for episode in [*self._held.values()]:
             self._close(episode, "The gateway stopped before a tool result came.")
 
-    def _of(self, call: Call) -> Served | None:
+    def _of(self, call: Call) -> _Served | None:
         if (name := call.episode) is None:
             return self._held.get(self._conversations.continued_by(call.request.messages, call.sender) or "")
         if episode := self._held.get(name) or self._named.get(name):
             return episode
         run = self._stored(name)
-        return Served(self._recorder, run) if run and _may_go_on(run) and run.id not in self._held else None
+        return _Served(self._recorder, run) if run and _may_go_on(run) and run.id not in self._held else None
 
     def _was_deleted(self, run: Trajectory) -> bool:
         if self._earlier is None or run.status == "running":
@@ -323,7 +210,7 @@ class Episodes:
         return None
 
     @contextmanager
-    def _changing(self, episode: Served) -> Iterator[None]:
+    def _changing(self, episode: _Served) -> Iterator[None]:
         """Lets go of the episode. After a failed write, only the store knows how much of it there is."""
         self._forget(episode)
         try:
@@ -333,7 +220,7 @@ class Episodes:
                 episode.end("infra_error", str(error))
             raise
 
-    def _hold(self, episode: Served, sender: tuple[object, ...]) -> None:
+    def _hold(self, episode: _Served, sender: tuple[object, ...]) -> None:
         self._held[episode.id] = episode
         self._bytes += episode.size
         self._conversations.note(episode.id, episode.run.steps[-1], sender, named=episode.name is not None)
@@ -342,11 +229,11 @@ class Episodes:
         while len(self._held) > MOST_EPISODES or self._bytes > MOST_BYTES:
             self._close(next(iter(self._held.values())), "The gateway had no room to wait for a tool result.")
 
-    def _close(self, episode: Served, why: str) -> None:
+    def _close(self, episode: _Served, why: str) -> None:
         self._forget(episode)
         _interrupt(episode, why)
 
-    def _forget(self, episode: Served) -> None:
+    def _forget(self, episode: _Served) -> None:
         if self._held.pop(episode.id, None):
             self._bytes -= episode.size
             self._conversations.forget(episode.id)
@@ -354,13 +241,37 @@ class Episodes:
                 del self._named[episode.name]
 
 
+class _StrictRecorder(EventRecorder):
+    """Raises InfraError where a sink would warn: a call that is not in the store is not answered."""
+
+    def __init__(self, store: Recorder) -> None:
+        self._store = store
+
+    def receive(self, event: Event) -> None:
+        try:
+            event.send_to(self._store)
+        except Exception as error:  # the recorder's code
+            raise InfraError(f"The gateway cannot write to its store: {describe(error)}") from error
+
+
 def _may_go_on(run: Trajectory) -> bool:
-    ours = run.tags.items() >= TAGS.items()
+    ours = run.tags.items() >= GATEWAY_TAGS.items()
     return ours and run.status != "running" and run.score is None and bool(run.steps)
 
 
-def _interrupt(episode: Served, why: str) -> None:
+def _interrupt(episode: _Served, why: str) -> None:
     try:
         episode.end("interrupted", why)
     except InfraError as error:
         warn(describe(error))
+
+
+def _answer(step: Step) -> str:
+    calls = step.output.tool_calls
+    return calls[-1].arguments if calls else step.output.content or ""
+
+
+def _size(step: Step, text: int) -> int:
+    tokens = len(step.tokens.prompt) + 2 * len(step.tokens.completion) if step.tokens else 0
+    reply = len(step.output.content or "") + len(step.output.reasoning or "")
+    return text + reply + _MESSAGE_BYTES * (len(step.messages) + len(step.tools) + 3) + _TOKEN_BYTES * tokens

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from fastapi import Request, Response
 from pydantic import Field
@@ -15,13 +15,11 @@ from tracegym.adapters.http.openai import BASES, Call, chat_api, checked_name
 from tracegym.adapters.http.server import Background, address_of, serving
 from tracegym.app.gateway.backend import Backend
 from tracegym.app.gateway.episodes import Episodes
+from tracegym.app.gateway.settings import ServeSettings
 from tracegym.core.errors import InputError, TracegymError
 from tracegym.core.noun import Settings
 from tracegym.core.system.threads import Worker
 from tracegym.core.trajectory import Step
-
-if TYPE_CHECKING:
-    from tracegym.app.gateway.settings import ServeSettings
 
 T = TypeVar("T")
 
@@ -40,7 +38,7 @@ class Gateway(Background):
         episodes: Episodes,
         listener: socket.socket,
         key: str | None,
-        settings: "ServeSettings",
+        settings: ServeSettings,
         resources: ExitStack,
     ) -> None:
         self._url_key = url_key_for(listener, key)

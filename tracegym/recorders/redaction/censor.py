@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from tracegym.evaluation.sharing import short_name
-from tracegym.recorders.redaction import Redactor
-from tracegym.recorders.redaction.finding import kind_named, spans_in
+from tracegym.recorders.redaction.detection import kind_named, spans_in
 from tracegym.recorders.redaction.placeholders import Key, Known, is_word
+from tracegym.recorders.redaction.redactor import Redactor
 
 HIDDEN = "[redacted]"
 #: A shorter value of a variable could be an ordinary word.

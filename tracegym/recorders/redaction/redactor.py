@@ -10,9 +10,9 @@ from urllib.parse import quote, unquote
 
 from tracegym.core.splits import LEFT_OUT, TAG, Splits, is_left_out
 from tracegym.core.trajectory import Task, Trajectory, name_of, task_of
-from tracegym.recorders.redaction.finding import compiled, is_a_name, spans_in
+from tracegym.recorders.redaction.detection import compiled, is_a_name, spans_in
 from tracegym.recorders.redaction.placeholders import Key, Known, Placeholders, is_word
-from tracegym.recorders.redaction.walking import Walk
+from tracegym.recorders.redaction.traversal import Walk
 
 Value = TypeVar("Value")
 _REMEMBERED = 30_000

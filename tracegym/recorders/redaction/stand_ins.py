@@ -18,9 +18,9 @@ from urllib.parse import quote, unquote
 from tracegym.core.errors import warn
 from tracegym.core.trajectory import Trajectory
 from tracegym.core.verifiers import choices_among
-from tracegym.recorders.redaction.finding import Span, is_a_name, spans_in
+from tracegym.recorders.redaction.detection import Span, is_a_name, spans_in
 from tracegym.recorders.redaction.placeholders import PLACEHOLDER, Known, is_word
-from tracegym.recorders.redaction.walking import Walk
+from tracegym.recorders.redaction.traversal import Walk
 
 _REMEMBERED = 30_000
 #: An agent may copy one part alone, such as a cookie's value. PEM's armour and escapes are no parts.

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from pydantic import BaseModel
 
-from tracegym.recorders.redaction.finding import kind_named
+from tracegym.recorders.redaction.detection import kind_named
 
 #: Given a text, the kind of secret that its field holds, and whether it is content rather than a name.
 Visit = Callable[[str, str | None, bool], str]

@@ -127,9 +127,9 @@ class EpisodeBlock:
 
 
 def _check(store: StoreSpecs) -> None:
-    stores = each_store(store)
-    # An empty list is more likely a mistake than a way to write None.
-    for each in stores or ([] if store is None else [store]):
+    # An empty list is refused too, since it is more likely a mistake than a way to say None.
+    given: Sequence[object] = each_store(store) or ([] if store is None else [store])
+    for each in given:
         is_path = isinstance(each, str | os.PathLike) and os.fspath(each).strip()
         if not (is_path or isinstance(each, Recorder)):
             raise InputError(f"{each!r} is not a store. Give a path such as 'traces.db', or a recorder.")

@@ -6,9 +6,10 @@ import pytest
 
 import tracegym
 from tests.adapters.recording.agents import LANGCHAIN
-from tests.adapters.recording.pausing import APPS
+from tests.adapters.recording.pausing import APPS, Middleware, StrandsAgent
 from tests.recorders.redaction.fakes import ADDRESS, PASSWORD, bytes_of
 from tests.scripted import call, in_turn, openai_server, say
+from tracegym.core.episode import EpisodeEnded, EventBuffer
 from tracegym.core.registry import registry
 from tracegym.recorders.redaction import redacted
 
@@ -77,6 +78,27 @@ def test_of_two_ways_to_one_store_the_redacting_one_wins(logging_in, stored):
     with tracegym.episode("traces.db"):
         LANGCHAIN.ask(agent, PROMPT)
     assert (leaks("traces.db"), len(stored()[0].steps)) == ([], 2)
+
+
+def test_the_redacting_way_wins_for_a_recorder_that_has_no_path(logging_in):
+    agent = tracegym.record(LANGCHAIN.agent(logging_in, [login]), [own := EventBuffer(), redacted(own)])
+    LANGCHAIN.ask(agent, PROMPT)
+    assert (len(own.events), PASSWORD in str(own.events)) == (5, False)
+
+
+def test_a_block_redacts_a_resumption_that_goes_to_a_trajectory_of_its_own(url, stored):
+    app = Middleware(url)
+    app.start()
+    with pytest.warns(tracegym.TracegymWarning, match="no store"), tracegym.episode(redact=["sold"]):
+        StrandsAgent(url, stores=[None]).start()
+        app.resume()
+    assert stored()[0].tool_results[-1].content.startswith("[CUSTOM_")
+
+
+def test_a_redacted_recorder_that_cannot_resume_is_not_told_of_the_pause_that_it_missed(url):
+    Middleware(url).start()
+    Middleware(url, stores=["traces.db", redacted(late := EventBuffer())]).resume()
+    assert [len(each.trajectory.steps) for each in late.events if isinstance(each, EpisodeEnded)] == [3]
 
 
 @pytest.mark.parametrize("kind", APPS)

@@ -7,7 +7,7 @@ So the call that it makes of Anthropic's SDK is watched as well.
 from collections.abc import AsyncIterator
 from typing import Any
 
-from autogen_core.models import ChatCompletionClient, CreateResult
+from autogen_core.models import CreateResult
 
 from tracegym.adapters.autogen.conversion import model_name, output_of, request_of
 from tracegym.adapters.recording.runs import AgentRun, fail_safe
@@ -19,7 +19,7 @@ from tracegym.core.trajectory import Usage, finish_of
 _PROMPT = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
-def watch_client(client: ChatCompletionClient) -> None:
+def watch_client(client: Any) -> None:
     watch(client, "create", _begin_call, stream=False)
     watch(client, "create_stream", _begin_call, stream=True)
     if descends_from(client, "autogen_ext.models.anthropic._anthropic_client"):

@@ -11,7 +11,7 @@ from tests.stores import in_split, store_of
 from tracegym import Store, TracegymWarning
 from tracegym.core.settings import SFTSettings
 from tracegym.recorders import opening
-from tracegym.recorders.sqlite import database, trainings
+from tracegym.recorders.sqlite import trainings
 
 OLD = Path(__file__).parents[2] / "recorders/version_3/store.sql"
 ANY_RUN = {"hold_out": False, "min_score": 0, "epochs": 2}
@@ -37,7 +37,7 @@ def path(request, tmp_path):
 
 @pytest.fixture
 def lock(monkeypatch):
-    monkeypatch.setattr(database, "BUSY_TIMEOUT", 0.05)
+    monkeypatch.setattr("tracegym.recorders.sqlite.database.BUSY_TIMEOUT", 0.05)
     with ExitStack() as stack:
 
         def take(path):

@@ -9,7 +9,6 @@ from tests.recorders.samples import begin, investigation, play, run, run_python,
 from tests.recorders.test_traces_command import as_json, traces
 from tracegym import InputError, Store, Task, ToolResult, TracegymError, TracegymWarning
 from tracegym.core.episode import open_recorder
-from tracegym.recorders.sqlite import database
 
 
 def secret(id="SECRET-run"):
@@ -57,7 +56,7 @@ def test_the_text_goes_although_other_connections_are_open_and_other_runs_stay_w
 
 
 def test_a_reader_that_holds_the_old_pages_is_reported_and_scrub_finishes(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(database, "BUSY_TIMEOUT", 0.01)
+    monkeypatch.setattr("tracegym.recorders.sqlite.database.BUSY_TIMEOUT", 0.01)
     store.close()
     with closing(sqlite3.connect(store.path)) as reader:
         reader.executescript("BEGIN; SELECT count(*) FROM steps")

@@ -14,7 +14,6 @@ from tracegym.core.episode import open_recorder
 from tracegym.core.system import locks
 from tracegym.recorders.forks import RECORDING_TIMEOUT
 from tracegym.recorders.sources import open_source
-from tracegym.recorders.sqlite import database
 from tracegym.recorders.traces import open_traces
 
 
@@ -160,7 +159,7 @@ def test_a_backlog_that_is_written_twice_changes_nothing(file, no_warning):
 
 
 def test_a_deletion_covers_the_runs_that_waited(file, monkeypatch):
-    monkeypatch.setattr(database, "BUSY_TIMEOUT", 0.01)
+    monkeypatch.setattr("tracegym.recorders.sqlite.database.BUSY_TIMEOUT", 0.01)
     with Store(file) as store:
         with locked(file):
             play(store, run("unmistakable"))

@@ -9,7 +9,8 @@ from tracegym.core.stored import Traces
 from tracegym.core.trajectory import Trajectory
 from tracegym.recorders import exact
 from tracegym.recorders.packing import StepPacker, inline, pack, pack_head
-from tracegym.recorders.sqlite import erasing, exclusions
+from tracegym.recorders.sqlite import erasing
+from tracegym.recorders.sqlite.exclusions import Exclusion, take
 from tracegym.recorders.sqlite.pauses import paused_at
 from tracegym.recorders.sqlite.reader import StoreReader
 from tracegym.recorders.sqlite.rows import Label, Rows
@@ -43,7 +44,7 @@ class Copy(NamedTuple):
 
     run: Trajectory
     label: Label | None
-    exclusion: exclusions.Exclusion | None = None
+    exclusion: Exclusion | None = None
 
 
 class DivergedError(Exception):
@@ -67,7 +68,7 @@ def merge_one(connection: sqlite3.Connection, theirs: Copy, gone: list[str]) -> 
     """Raises DivergedError, with the reason, before anything is written."""
     rows = Rows(connection, theirs.run.id)
     change = _merge_run(connection, rows, theirs._replace(exclusion=None), gone)
-    taken = theirs.exclusion and rows.number and exclusions.take(connection, rows.number, theirs.exclusion)
+    taken = theirs.exclusion and rows.number and take(connection, rows.number, theirs.exclusion)
     return "updated" if taken and change == "unchanged" else change
 
 

@@ -5,20 +5,21 @@ from itertools import dropwhile
 
 from tracegym.core.errors import InfraError, LimitError, describe
 from tracegym.core.message import Message, ToolSchema, canonical, parsed
-from tracegym.core.protocols import Model
+from tracegym.core.protocols import BasicModel, Wrapper, as_model
 from tracegym.core.trajectory import Reply, Request, Step
 
 
-class Paired:
+class Paired(Wrapper):
     """The agent gets the first model's reply. The second's is kept beside it, and is never acted on."""
 
-    def __init__(self, first: Model, second: Model, prompt: str | None = None) -> None:
+    def __init__(self, first: BasicModel, second: BasicModel, prompt: str | None = None) -> None:
         """`prompt` replaces the system prompt, for the second model alone."""
-        self.name, self._first, self._second, self._prompt = first.name, first, second, prompt
-        self.in_process = all(getattr(each, "in_process", False) for each in (first, second))
+        super().__init__(first)
+        self._second, self._prompt = as_model(second), prompt
+        self.in_process = self.in_process and self._second.in_process
 
     async def complete(self, request: Request) -> Step:
-        step = await self._first.complete(request)
+        step = await self.inner.complete(request)
         # The first model may be exploring. The second answers at its own temperature.
         sampling = request.sampling.model_copy(update={"temperature": None})
         if self._prompt is not None:

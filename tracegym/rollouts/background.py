@@ -2,15 +2,15 @@
 
 import asyncio
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent import futures
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
+from contextlib import closing
 
-from tracegym.core.system import threads
+from tracegym.core.system.threads import Worker
 from tracegym.core.trajectory import Task, Trajectory
 from tracegym.rollouts.interception import callers
-from tracegym.rollouts.runner import THREADS_EACH, Runner
+from tracegym.rollouts.runner import Runner, widen_thread_pool
 
 #: Episodes that are cancelled get this long to tidy up.
 _SECONDS_TO_END = 15
@@ -19,8 +19,19 @@ _SECONDS_TO_END = 15
 class Background:
     """Episodes start in the order in which they were given, `concurrency` at a time."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, concurrency: int) -> None:
-        self._loop, self._places = loop, asyncio.Semaphore(concurrency)
+    def __init__(self, concurrency: int) -> None:
+        self._places = asyncio.Semaphore(concurrency)
+        self._closed, loop = Future[None](), Future[asyncio.AbstractEventLoop]()
+
+        async def serve() -> None:
+            callers.add(threading.current_thread())
+            widen_thread_pool(concurrency)
+            loop.set_result(asyncio.get_running_loop())
+            await asyncio.wrap_future(self._closed)
+
+        with closing(Worker()) as worker:
+            self._serving = worker.submit(lambda: asyncio.run(serve()))
+        self._loop = loop.result()
 
     def start(self, runner: Runner, jobs: Sequence[tuple[Task, int]]) -> Future[list[Trajectory]]:
         """One trajectory for each (task, seed), in the same order."""
@@ -34,22 +45,7 @@ class Background:
 
         return asyncio.run_coroutine_threadsafe(together(), self._loop)
 
-
-@contextmanager
-def background(concurrency: int) -> Iterator[Background]:
-    """Episodes that are still running at the end are interrupted."""
-    loop, left = Future[asyncio.AbstractEventLoop](), Future[None]()
-
-    async def serve() -> None:
-        callers.add(threading.current_thread())
-        asyncio.get_running_loop().set_default_executor(threads.Pool(THREADS_EACH * concurrency))
-        loop.set_result(asyncio.get_running_loop())
-        await asyncio.wrap_future(left)
-
-    with closing(threads.Worker()) as worker:
-        serving = worker.submit(lambda: asyncio.run(serve()))
-    try:
-        yield Background(loop.result(), concurrency)
-    finally:
-        left.set_result(None)
-        futures.wait([serving], timeout=_SECONDS_TO_END)
+    def close(self) -> None:
+        """Interrupt the episodes that are still running."""
+        self._closed.set_result(None)
+        futures.wait([self._serving], timeout=_SECONDS_TO_END)

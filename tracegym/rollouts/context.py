@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from tracegym.core.errors import InputError
 from tracegym.core.protocols import Adapter, Model, Tool
+from tracegym.core.specs import open_adapter
 from tracegym.core.trajectory import Task
 
 if TYPE_CHECKING:
     from tracegym.rollouts.guard import Guard
-
+#: The role of a model for which the agent names none.
 MAIN = "main"
+running: ContextVar["Context | None"] = ContextVar("tracegym_context", default=None)
 
 
 class Context:
@@ -59,9 +61,12 @@ class Context:
             raise
 
 
-def _adapter(framework: str) -> Adapter:
-    from tracegym.core.specs import open_adapter
+def current() -> Context | None:
+    """The context of the episode that the calling code runs in. None outside one."""
+    return running.get()
 
+
+def _adapter(framework: str) -> Adapter:
     if not isinstance(framework, str):
         raise InputError(f"{framework!r} is not a framework. Give 'langchain', 'autogen' or 'strands'.")
     return open_adapter(framework)
@@ -71,11 +76,3 @@ def _listed(name: str, given: Any) -> list[Any]:
     if not isinstance(given, list | tuple | set | Iterator | type({}.values())):
         raise InputError(f"ctx.tools takes a list as `{name}`, not a {type(given).__name__}: {name}=[...].")
     return list(given)
-
-
-running: ContextVar[Context | None] = ContextVar("tracegym_context", default=None)
-
-
-def current() -> Context | None:
-    """The context of the episode that the calling code runs in. None outside one."""
-    return running.get()

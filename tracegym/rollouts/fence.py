@@ -19,35 +19,12 @@ from typing import Any
 ANY_HOST = "*"
 LOCALHOST = "localhost"
 _HOST = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<name>\w[\w.-]*))(?::(?P<port>[0-9]{1,5}))?")
+#: None in tracegym's own work for an episode, and not set at all in code that has nothing to do with one.
+standing: ContextVar["Fence | None"] = ContextVar("tracegym_fence")
 
 
-def parse_host(text: str) -> tuple[str, int | None]:
-    """The host and port of one `--allow-host`. Raises ValueError."""
-    if text == ANY_HOST or text.startswith(("/", "@")) or is_address(text):
-        return _canonical(text), None
-    found = _HOST.fullmatch(text)
-    if not found or not 0 < int(found["port"] or 1) < 1 << 16 or not is_address(found["v6"] or "::"):
-        raise ValueError("write HOST or HOST:PORT, as in intel.example.com:443, a Unix socket's path, or *")
-    return _canonical(found["v6"] or found["name"]), int(found["port"]) if found["port"] else None
-
-
-def is_address(host: str) -> bool:
-    with suppress(ValueError):
-        return bool(ipaddress.ip_address(host))
-    return False
-
-
-def _canonical(host: str) -> str:
-    """One spelling for each host, so that a client which tries ::1 before 127.0.0.1 is not stopped."""
-    if host.startswith(("/", "@")):
-        return os.path.realpath(host) if host.startswith("/") else host
-    if is_address(host):
-        address = ipaddress.ip_address(host.partition("%")[0])
-        host = str(getattr(address, "ipv4_mapped", None) or address)
-        return LOCALHOST if host in ("127.0.0.1", "::1", "0.0.0.0", "::") else host
-    with suppress(UnicodeError):
-        host = host.encode("idna").decode()
-    return host.lower().removesuffix(".")
+class Blocked(PermissionError):
+    """An OSError, so that a client cleans up as it does when a server refuses it."""
 
 
 @dataclass
@@ -89,10 +66,6 @@ class Allowed:
         self._addresses[_canonical(name)].update(_canonical(each[4][0]) for each in answers)
 
 
-class Blocked(PermissionError):
-    """An OSError, so that a client cleans up as it does when a server refuses it."""
-
-
 @dataclass(eq=False)
 class Fence:
     """One episode's. It stays up when the episode is over, for the threads that outlive it."""
@@ -131,10 +104,6 @@ class Fence:
         return Blocked(message)
 
 
-#: None in tracegym's own work for an episode, and not set at all in code that has nothing to do with one.
-standing: ContextVar[Fence | None] = ContextVar("tracegym_fence")
-
-
 @contextmanager
 def behind(fence: Fence | None) -> Iterator[None]:
     """With None, the block may do anything: it is tracegym's, the benchmark's, or a live tool's."""
@@ -144,3 +113,32 @@ def behind(fence: Fence | None) -> Iterator[None]:
     finally:
         with suppress(ValueError):  # an abandoned coroutine is closed in another context
             standing.reset(token)
+
+
+def parse_host(text: str) -> tuple[str, int | None]:
+    """The host and port of one `--allow-host`. Raises ValueError."""
+    if text == ANY_HOST or text.startswith(("/", "@")) or is_address(text):
+        return _canonical(text), None
+    found = _HOST.fullmatch(text)
+    if not found or not 0 < int(found["port"] or 1) < 1 << 16 or not is_address(found["v6"] or "::"):
+        raise ValueError("write HOST or HOST:PORT, as in intel.example.com:443, a Unix socket's path, or *")
+    return _canonical(found["v6"] or found["name"]), int(found["port"]) if found["port"] else None
+
+
+def is_address(host: str) -> bool:
+    with suppress(ValueError):
+        return bool(ipaddress.ip_address(host))
+    return False
+
+
+def _canonical(host: str) -> str:
+    """One spelling for each host, so that a client which tries ::1 before 127.0.0.1 is not stopped."""
+    if host.startswith(("/", "@")):
+        return os.path.realpath(host) if host.startswith("/") else host
+    if is_address(host):
+        address = ipaddress.ip_address(host.partition("%")[0])
+        host = str(getattr(address, "ipv4_mapped", None) or address)
+        return LOCALHOST if host in ("127.0.0.1", "::1", "0.0.0.0", "::") else host
+    with suppress(UnicodeError):
+        host = host.encode("idna").decode()
+    return host.lower().removesuffix(".")

@@ -339,15 +339,15 @@ def _create_task(original: Any, loop: Any, /, *args: Any, **options: Any) -> Any
     return original(loop, *args, **options)
 
 
-def _put(original: Any, line: "queue.Queue[Any]", item: Any) -> None:
+def _put(original: Any, jobs: "queue.Queue[Any]", item: Any) -> None:
     if (fence := _fence()) or standing in contextvars.copy_context():
-        vars(line).setdefault("_tracegym_fences", {}).setdefault(id(item), []).append(fence)
-    original(line, item)
+        vars(jobs).setdefault("_tracegym_fences", {}).setdefault(id(item), []).append(fence)
+    original(jobs, item)
 
 
-def _get(original: Any, line: "queue.Queue[Any]") -> Any:
+def _get(original: Any, jobs: "queue.Queue[Any]") -> Any:
     """A queue that no episode has used, such as a pool of clients, says nothing of whose work this is."""
-    item, marks = original(line), vars(line).get("_tracegym_fences")
+    item, marks = original(jobs), vars(jobs).get("_tracegym_fences")
     if marks is not None:
         fence = marks[id(item)].pop(0) if id(item) in marks else None
         if not marks.get(id(item), True):
@@ -355,6 +355,9 @@ def _get(original: Any, line: "queue.Queue[Any]") -> Any:
         if _takes_over() and threading.current_thread() not in callers:
             _taken.fence = fence
     return item
+
+
+# How it is all put in place
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

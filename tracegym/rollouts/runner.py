@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -13,20 +13,20 @@ from tracegym.core.episode import Episode, EpisodeEnded, Event, EventRecorder, S
 from tracegym.core.errors import InfraError, InputError, LimitError, TracegymError, describe, warn
 from tracegym.core.protocols import Adapter, Model, Paused, Reward, Tool, as_model
 from tracegym.core.system import threads
-from tracegym.core.trajectory import Origin, Status, Task, Trajectory
+from tracegym.core.trajectory import Status, Task, Trajectory
 from tracegym.rollouts.agent_function import AgentFunction
 from tracegym.rollouts.fence import Allowed, Fence, standing
-from tracegym.rollouts.guard import recorded_tools
 from tracegym.rollouts.interception import callers, fenced
+from tracegym.rollouts.replay import recorded_tools
 from tracegym.rollouts.scoring import Scorer
 from tracegym.rollouts.session import OVER, Done, Limits, Session
 
 #: Seconds that a cancelled agent, or an environment that is closing, gets to tidy up.
 _GRACE = 5
-THREADS_EACH = 16
+_THREADS_EACH = 16
 
 
-class Elsewhere(Protocol):
+class Executor(Protocol):
     """Runs episodes outside this process, on the runner's models, and reports them to its sink."""
 
     def prepare(self, runner: "Runner", episodes: int) -> None:
@@ -50,7 +50,8 @@ class Runner:
     rewards: Mapping[str, Reward] = field(default_factory=dict)
     concurrency: int = 32
     tags: Mapping[str, str] = field(default_factory=dict)
-    elsewhere: Elsewhere | None = None
+    #: Left out, episodes run in this process.
+    elsewhere: Executor | None = None
     allowed: Allowed = field(default_factory=Allowed)
     #: For how long, in all, training has kept the model from answering. No episode is charged for that.
     held_seconds: Callable[[], float] = float
@@ -79,16 +80,19 @@ class Runner:
                 on_done(finished[index])
 
         async def work_together() -> None:
-            # Frameworks run sync nodes and tools there, and the stock pool would let only a few wait at once.
-            asyncio.get_running_loop().set_default_executor(threads.Pool(THREADS_EACH * self.concurrency))
+            widen_thread_pool(self.concurrency)
             await asyncio.gather(*(work() for _ in range(self.concurrency)))
 
         callers.add(threading.current_thread())
         threads.wait(work_together())
         trajectories = [finished[index] for index in sorted(finished)]
+        self.review(trajectories)
+        return trajectories
+
+    def review(self, trajectories: Sequence[Trajectory]) -> None:
+        """Warn of, or raise for, what a batch of episodes shows to be wrong with the user's agent."""
         if trajectories and isinstance(self.adapter, AgentFunction):
             self.adapter.review(trajectories)
-        return trajectories
 
     async def run(
         self, task: Task, seed: int = 0, *, on_end: Callable[[Trajectory], Trajectory] | None = None
@@ -99,8 +103,7 @@ class Runner:
         if self.elsewhere is not None:
             return await self.elsewhere.run(self, task, seed)
         standing.set(None)  # only the agent is fenced, not the benchmark or the verifier
-        origin: Origin = getattr(self.model, "origin", "recorded")
-        episode = Episode(self.sink, task, origin=origin, tags=self.tags)
+        episode = Episode(self.sink, task, origin=self.model.origin, tags=self.tags)
         worker = threads.Worker()
         try:
             environment = await self._open(task, worker)
@@ -145,7 +148,7 @@ class Runner:
         if isinstance(adapter, AgentFunction):
             acting = asyncio.ensure_future(adapter.act(session, tools, self.benchmark, fence))
         else:
-            if not getattr(self.model, "answers_alone", False):
+            if not self.model.answers_alone:
                 tools = [*tools, *recorded_tools(self.benchmark, session)]
             prompt = self.benchmark.system_prompt_for(task)
             # A plugin's stock agent may act by itself, as one that runs the model's code does.
@@ -155,12 +158,7 @@ class Runner:
                 acting = asyncio.ensure_future(session.dialogue.play(speaker))
         acting.add_done_callback(lambda done: done.cancelled() or done.exception())
         try:
-            ends: list[asyncio.Future[Any]] = [acting, asyncio.wrap_future(session.stopped)]
-            deadline = time.monotonic() - self.held_seconds() + self.limits.timeout
-            while (left := deadline - time.monotonic() + self.held_seconds()) > 0:
-                if (await asyncio.wait(ends, timeout=left, return_when="FIRST_COMPLETED"))[0]:
-                    break
-            else:
+            if not await self._ends_in_time(acting, asyncio.wrap_future(session.stopped)):
                 session.time_out()
         finally:
             over = LimitError(OVER)
@@ -177,6 +175,13 @@ class Runner:
             return "paused" if isinstance(crash, Paused) else "agent_error", None, describe(crash)
         return "done", acting.result(), None
 
+    async def _ends_in_time(self, *ends: asyncio.Future[Any]) -> bool:
+        deadline = time.monotonic() - self.held_seconds() + self.limits.timeout
+        while (left := deadline - time.monotonic() + self.held_seconds()) > 0:
+            if (await asyncio.wait(ends, timeout=left, return_when="FIRST_COMPLETED"))[0]:
+                return True
+        return False
+
     def _fence(self, session: Session) -> Fence:
         function = self.adapter if isinstance(self.adapter, AgentFunction) else None
 
@@ -189,6 +194,11 @@ class Runner:
             fence.live, fence.tools = function.live_tools, function.usage.tools
             fence.entry = getattr(function.function, "__code__", None)
         return fence
+
+
+def widen_thread_pool(concurrency: int) -> None:
+    """Frameworks run sync nodes and tools in the running loop's pool, where only a few could wait at once."""
+    asyncio.get_running_loop().set_default_executor(threads.Pool(_THREADS_EACH * concurrency))
 
 
 @dataclass

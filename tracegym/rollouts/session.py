@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -18,140 +18,21 @@ from pydantic import Field
 
 from tracegym.core.benchmark import Benchmark, Environment, Transition
 from tracegym.core.episode import Episode
-from tracegym.core.errors import InfraError, InputError, LimitError, TracegymError, describe, warn
+from tracegym.core.errors import InfraError, LimitError, TracegymError, describe, warn
 from tracegym.core.hashing import derive_seed
 from tracegym.core.message import Message, ToolCall, parsed
 from tracegym.core.noun import Settings
-from tracegym.core.protocols import Adapter, ConversingAdapter, Model, Say, Tool
+from tracegym.core.protocols import BasicModel, Model, Tool, as_model
 from tracegym.core.system.threads import Worker
 from tracegym.core.trajectory import Request, Sampling, Step, Task, ToolResult
 from tracegym.core.wire import with_call_ids
+from tracegym.rollouts.dialogue import Dialogue
 from tracegym.rollouts.fence import behind
 from tracegym.rollouts.tools import BadArguments, FunctionTool
 
-#: Frameworks and providers drop or refuse an empty message.
-_NOTHING = "nothing"
 OVER = "The episode is over."
 #: An agent that tries again without a pause would fill the store.
 _MOST_BLOCKED = 1000
-
-
-@dataclass(frozen=True, eq=False)
-class Asked:
-    call: ToolCall
-    role: str = ""
-
-
-class Unanswered:
-    """A sub-agent takes its turns while its caller's calls still wait, so no turn clears another's."""
-
-    def __init__(self) -> None:
-        self._asked: list[Asked] = []
-        self._lock = threading.Lock()
-
-    def add(self, calls: Iterable[ToolCall], role: str) -> None:
-        """Newest turn first: a call that its framework dropped must not take a later one's result."""
-        with self._lock:
-            self._asked[:0] = [Asked(call, role) for call in calls]
-
-    def waits_for(self, name: str) -> bool:
-        with self._lock:
-            return any(each.call.name == name for each in self._asked)
-
-    def take(self, call: ToolCall) -> Asked:
-        with self._lock:
-            return self._remove([each for each in self._asked if each.call is call]) or Asked(call)
-
-    def claim(self, name: str, arguments: Any, call_id: str | None = None) -> Asked:
-        """The model's call that a tool is now running: not every framework tells a tool its call's id."""
-        with self._lock:
-            named = [each for each in self._asked if each.call.name == name]
-            alike = [each for each in named if parsed(each.call.arguments) == arguments]
-            if found := self._remove([each for each in alike if each.call.id == call_id] or alike):
-                return found
-            # The app changed the arguments on the way, and the result belongs to the new ones.
-            edited = self._remove([each for each in named if each.call.id == call_id])
-        text = json.dumps(arguments, ensure_ascii=False, default=str)
-        return Asked(ToolCall(id=call_id or "", name=name, arguments=text), edited.role if edited else "")
-
-    def answered_in(self, history: Sequence[Message], names: Collection[str]) -> Iterator[tuple[Asked, str]]:
-        """The calls to these tools that the history's last turn answers, each with its result."""
-        last = max((at for at, message in enumerate(history) if message.tool_calls), default=None)
-        if last is None:
-            return
-        results = takewhile(lambda message: message.role == "tool", history[last + 1 :])
-        told = {message.tool_call_id: message.content or "" for message in results}
-        for call in history[last].tool_calls:
-            if call.name in names and call.id in told:
-                with self._lock:
-                    same = [
-                        each for each in self._asked if (each.call.id, each.call.name) == (call.id, call.name)
-                    ]
-                    found = self._remove(same)
-                if found:
-                    yield found, told[call.id]
-
-    def _remove(self, candidates: Sequence[Asked]) -> Asked | None:
-        if not candidates:
-            return None
-        self._asked.remove(candidates[0])
-        return candidates[0]
-
-
-class Dialogue:
-    """Without `step` there is one turn, whose reply is the answer."""
-
-    def __init__(
-        self,
-        task: Task,
-        observation: str | None = None,
-        step: Callable[[str], Awaitable[Transition]] | None = None,
-    ) -> None:
-        self._task, self._step, self._observed = task, step, observation is not None
-        opening = "\n".join(filter(None, [task.text, observation])) or (_NOTHING if step else "")
-        #: The conversation so far, in OpenAI's form. It ends with the message to reply to.
-        self.messages = [{"role": "user", "content": opening}]
-
-    @property
-    def is_stepwise(self) -> bool:
-        return self._step is not None
-
-    @property
-    def task(self) -> Task:
-        """A copy whose prompt is the message to reply to. The rollouts of a group share the original."""
-        told = self._observed or len(self.messages) > 1
-        return self._task.model_copy(
-            update={"prompt": self.messages[-1]["content"]} if told else {}, deep=True
-        )
-
-    def after(self, system_prompt: str) -> list[dict[str, str]]:
-        """A copy of the messages, behind the system prompt if there is one."""
-        first = [{"role": "system", "content": system_prompt}] if system_prompt else []
-        return [*first, *map(dict, self.messages)]
-
-    def speaker(self, adapter: Adapter, agent: object) -> Say:
-        """How to put each turn to one of the adapter's agents."""
-        if not self.is_stepwise:
-            return lambda text: adapter.run(agent, text)
-        if not isinstance(adapter, ConversingAdapter):
-            raise InputError(
-                f"{type(adapter).__name__} cannot play step by step. Give it a `converse` method, "
-                "or use an agent function that replies to ctx.messages."
-            )
-        return adapter.converse(agent)
-
-    async def play(self, say: Say) -> str:
-        """Returns the last reply."""
-        while True:
-            reply = await say(self.messages[-1]["content"])
-            if self._step is None or (result := await self._step(reply)).done:
-                return reply
-            self.messages.append({"role": "assistant", "content": reply})
-            self.messages.append({"role": "user", "content": result.observation or _NOTHING})
-
-
-class Done(LimitError):
-    """A tool has ended the episode. The agent is stopped as at a limit, but the episode is judged."""
 
 
 class Limits(Settings):
@@ -164,15 +45,21 @@ class Limits(Settings):
     timeout: float = Field(default=900, gt=0, description="Seconds for an episode.")
 
 
-class Session:
-    """A `Model` that records each call and enforces the limits.
+class Session(Model):
+    """The model that records each call and enforces the limits.
 
     Frameworks catch, wrap or retry errors each in their own way, so the cause that ends an episode
     also goes round them, through `stopped`.
     """
 
     def __init__(
-        self, model: Model, episode: Episode, task: Task, limits: Limits, temperature: float | None, seed: int
+        self,
+        model: BasicModel,
+        episode: Episode,
+        task: Task,
+        limits: Limits,
+        temperature: float | None,
+        seed: int,
     ) -> None:
         self.name, self.episode, self.task = model.name, episode, task
         self.stopped: Future[TracegymError] = Future()
@@ -254,9 +141,9 @@ class Session:
         return step
 
     async def _ask(self, request: Request, kept: Model | None) -> Step:
-        model = kept or self._model
+        model = as_model(kept or self._model)
         wait = time.monotonic(), model.name
-        if blamed := bool(kept) or not getattr(model, "in_process", False):
+        if blamed := bool(kept) or not model.in_process:
             self._waiting.append(wait)
         try:
             step = await model.complete(request)
@@ -268,7 +155,7 @@ class Session:
         finally:
             if blamed:
                 self._waiting.remove(wait)
-        if step.seconds is not None and not getattr(model, "in_process", False):
+        if step.seconds is not None and not model.in_process:
             self._queued.append((wait[0], time.monotonic() - step.seconds, model.name))
         return step
 
@@ -336,7 +223,7 @@ class Session:
                 self.episode.add_reward(float(made.reward))
         return made
 
-    def answer(self, asked: Asked, **fields: Any) -> ToolResult:
+    def answer(self, asked: "PendingCall", **fields: Any) -> ToolResult:
         """Record a call's result. `fields` are those of a ToolResult."""
         self.check()
         call = asked.call
@@ -352,6 +239,81 @@ class Session:
         if not self.stopped.done() and next(self._blocked) < _MOST_BLOCKED:
             result = ToolResult(name=name, content=message, is_error=True, source="blocked")
             self.episode.add_tool_result(result)
+
+
+class Done(LimitError):
+    """A tool has ended the episode. The agent is stopped as at a limit, but the episode is judged."""
+
+
+@dataclass(frozen=True, eq=False)
+class PendingCall:
+    """A tool call of the model's, and the role that made it."""
+
+    call: ToolCall
+    role: str = ""
+
+
+class Unanswered:
+    """The tool calls that have no result yet.
+
+    A sub-agent takes its turns while its caller's calls still wait, so no turn clears another's.
+    """
+
+    def __init__(self) -> None:
+        self._asked: list[PendingCall] = []
+        self._lock = threading.Lock()
+
+    def add(self, calls: Iterable[ToolCall], role: str) -> None:
+        """Newest turn first: a call that its framework dropped must not take a later one's result."""
+        with self._lock:
+            self._asked[:0] = [PendingCall(call, role) for call in calls]
+
+    def waits_for(self, name: str) -> bool:
+        with self._lock:
+            return any(each.call.name == name for each in self._asked)
+
+    def take(self, call: ToolCall) -> PendingCall:
+        with self._lock:
+            return self._remove([each for each in self._asked if each.call is call]) or PendingCall(call)
+
+    def claim(self, name: str, arguments: Any, call_id: str | None = None) -> PendingCall:
+        """The model's call that a tool is now running: not every framework tells a tool its call's id."""
+        with self._lock:
+            named = [each for each in self._asked if each.call.name == name]
+            alike = [each for each in named if parsed(each.call.arguments) == arguments]
+            if found := self._remove([each for each in alike if each.call.id == call_id] or alike):
+                return found
+            # The app changed the arguments on the way, and the result belongs to the new ones.
+            edited = self._remove([each for each in named if each.call.id == call_id])
+        text = json.dumps(arguments, ensure_ascii=False, default=str)
+        return PendingCall(
+            ToolCall(id=call_id or "", name=name, arguments=text), edited.role if edited else ""
+        )
+
+    def answered_in(
+        self, history: Sequence[Message], names: Collection[str]
+    ) -> Iterator[tuple[PendingCall, str]]:
+        """The calls to these tools that the history's last turn answers, each with its result."""
+        last = max((at for at, message in enumerate(history) if message.tool_calls), default=None)
+        if last is None:
+            return
+        results = takewhile(lambda message: message.role == "tool", history[last + 1 :])
+        told = {message.tool_call_id: message.content or "" for message in results}
+        for call in history[last].tool_calls:
+            if call.name in names and call.id in told:
+                with self._lock:
+                    same = [
+                        each for each in self._asked if (each.call.id, each.call.name) == (call.id, call.name)
+                    ]
+                    found = self._remove(same)
+                if found:
+                    yield found, told[call.id]
+
+    def _remove(self, candidates: Sequence[PendingCall]) -> PendingCall | None:
+        if not candidates:
+            return None
+        self._asked.remove(candidates[0])
+        return candidates[0]
 
 
 def _finite(number: Any) -> bool:

@@ -6,73 +6,22 @@ import math
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tracegym.core.errors import InfraError, InputError, warn
-from tracegym.core.protocols import Model
+from tracegym.core.protocols import BasicModel, Wrapper, as_model
 from tracegym.core.system.progress import note
 from tracegym.core.trajectory import Request, Step, Usage
 from tracegym.core.wire import write_message, write_request
 
-#: The dollars that a call costs, or None if that is not known. A model may have one as its `cost` method.
+#: The dollars that a call costs, or None if that is not known. `Model.cost` is one.
 Price = Callable[[Usage], float | None]
-
 CAP_REACHED = "The spending cap was reached."
 _SECONDS_BETWEEN_LOOKS = 0.02
 #: Tokens that a request's bytes do not bound: a provider's own words on using tools, and a linked image.
 _FOR_TOOLS, _FOR_ATTACHMENT = 500, 50_000
 #: Under a cap, the limit of a reply that has no other.
 _LONGEST_REPLY = 4096
-
-
-class Cached(NamedTuple):
-    """How many of a prompt's tokens have a cache's price."""
-
-    read: int = 0
-    written: int = 0
-    #: Of those written, the ones that are kept for an hour, which costs more.
-    written_for_an_hour: int = 0
-
-
-class _CachedUsage(Usage):
-    #: No field, since only a price needs it, and a store is not to hold it.
-    _cached: Cached = Cached()
-
-
-def with_cached(usage: Usage, cached: Cached) -> Usage:
-    if not any(cached):
-        return usage
-    made = _CachedUsage(**dict(usage))
-    made._cached = cached
-    return made
-
-
-def cached_in(usage: Usage) -> Cached:
-    return usage._cached if isinstance(usage, _CachedUsage) else Cached()
-
-
-def price_of(model: Model, per_million: tuple[float, float] | None = None) -> Price | None:
-    """By the given prices of input and output tokens, or else the model's own."""
-    if per_million is not None:
-        given, made = per_million
-        return lambda usage: (_as_plain_input(usage) * given + usage.completion_tokens * made) / 1e6
-    cost: Price | None = getattr(model, "cost", None)
-    return cost if callable(cost) and cost(Usage(prompt_tokens=1, completion_tokens=1)) is not None else None
-
-
-def _as_plain_input(usage: Usage) -> float:
-    """A write costs 1.25 times an input token, and 2 times for an hour. A read's discount is not known."""
-    cached = cached_in(usage)
-    return usage.prompt_tokens + 0.25 * cached.written + 0.75 * cached.written_for_an_hour
-
-
-def no_price(name: str, kept: bool = False) -> InputError:
-    remedy = (
-        "Beside --model, use only models that litellm has a price for"
-        if kept
-        else "Give --input-price and --output-price, in dollars for a million tokens"
-    )
-    return InputError(f"--max-cost needs the price of {name}, which is not known. {remedy}.")
 
 
 class Budget:
@@ -145,23 +94,21 @@ class Budget:
         return self._dearest is not None and calls * self._dearest <= self._left
 
 
-class Metered:
+class Metered(Wrapper):
     """A model whose calls are charged to a budget."""
 
-    def __init__(self, model: Model, price: Price, budget: Budget) -> None:
-        self.name, self._model, self._price, self._budget = model.name, model, price, budget
+    def __init__(self, model: BasicModel, price: Price, budget: Budget) -> None:
+        super().__init__(model)
+        self._price, self._budget = price, budget
         #: The most by which a call has passed its worst case, as where a proxy adds a prompt of its own.
         self._excess = 0.0
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
     async def complete(self, request: Request) -> Step:
         if self._budget.cap is None:
-            step = await self._model.complete(request)
+            step = await self.inner.complete(request)
             self._budget.charge(self._cost(request, step))
             return step
-        if longest := request.sampling.max_tokens or getattr(self._model, "longest_reply", None):
+        if longest := request.sampling.max_tokens or self.longest_reply:
             return await self._reserving(request, self._worst_case(request, longest))
         limited = request.sampling.model_copy(update={"max_tokens": _LONGEST_REPLY})
         step = await self.complete(request.model_copy(update={"sampling": limited}))
@@ -176,7 +123,7 @@ class Metered:
         while not self._budget.reserve(held := worst + self._excess):
             await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
         try:
-            step = await self._model.complete(request)
+            step = await self.inner.complete(request)
         except asyncio.CancelledError:
             self._budget.charge(held)  # a provider bills a call that nobody waited for
             raise
@@ -208,3 +155,53 @@ class Metered:
             )
             usage = Usage(prompt_tokens=asked // 3, completion_tokens=said // 3)
         return self._price(usage) or 0.0
+
+
+def price_of(model: BasicModel, per_million: tuple[float, float] | None = None) -> Price | None:
+    """By the given prices of input and output tokens, or else the model's own."""
+    if per_million is not None:
+        given, made = per_million
+        return lambda usage: (_as_plain_input(usage) * given + usage.completion_tokens * made) / 1e6
+    cost = as_model(model).cost  # a plugin may use that name for a number of its own
+    return cost if callable(cost) and cost(Usage(prompt_tokens=1, completion_tokens=1)) is not None else None
+
+
+def no_price(name: str, kept: bool = False) -> InputError:
+    remedy = (
+        "Beside --model, use only models that litellm has a price for"
+        if kept
+        else "Give --input-price and --output-price, in dollars for a million tokens"
+    )
+    return InputError(f"--max-cost needs the price of {name}, which is not known. {remedy}.")
+
+
+def _as_plain_input(usage: Usage) -> float:
+    """A write costs 1.25 times an input token, and 2 times for an hour. A read's discount is not known."""
+    cached = cached_in(usage)
+    return usage.prompt_tokens + 0.25 * cached.written + 0.75 * cached.written_for_an_hour
+
+
+class Cached(NamedTuple):
+    """How many of a prompt's tokens have a cache's price."""
+
+    read: int = 0
+    written: int = 0
+    #: Of those written, the ones that are kept for an hour, which costs more.
+    written_for_an_hour: int = 0
+
+
+class _CachedUsage(Usage):
+    #: No field, since only a price needs it, and a store is not to hold it.
+    _cached: Cached = Cached()
+
+
+def with_cached(usage: Usage, cached: Cached) -> Usage:
+    if not any(cached):
+        return usage
+    made = _CachedUsage(**dict(usage))
+    made._cached = cached
+    return made
+
+
+def cached_in(usage: Usage) -> Cached:
+    return usage._cached if isinstance(usage, _CachedUsage) else Cached()

@@ -13,7 +13,7 @@ from tracegym.core.trajectory import Trajectory
 _MOST_STOPS = 10
 
 
-class Usage:
+class AgentUsage:
     """Shared by all episodes of a run. Roles and tools are named in code, so only running it shows them."""
 
     #: The words that differ for an agent that is no function.

@@ -26,7 +26,7 @@ from tracegym import InfraError, InputError, LimitError, TracegymWarning
 from tracegym.core.episode import EpisodeEnded, EpisodeStarted, EventBuffer, Sink, StepAdded, ToolResultAdded
 from tracegym.core.rewards import open_rewards
 from tracegym.pipeline.agents import AgentSettings, Setup
-from tracegym.pipeline.ray import joining
+from tracegym.pipeline.ray.cluster import connect, disconnect
 from tracegym.pipeline.ray.driver import RayEpisodes
 
 APPS = apps.__file__
@@ -43,9 +43,9 @@ def cluster():
         with pytest.MonkeyPatch.context() as rank:
             rank.setenv("RANK", "0")
             rank.setenv("MASTER_ADDR", "127.0.0.1")
-            joining.join("local")
+            connect("local")
         yield ray.get_runtime_context().gcs_address
-        joining.leave()
+        disconnect()
 
 
 @pytest.fixture
@@ -177,6 +177,25 @@ def test_rewards_run_on_the_worker_and_the_judge_in_the_driver():
     assert [(score.components["judge"], score.absent) for score in scores] == [(0.7, {})] * 4
     assert len(judge.requests) == 4
     assert len({score.components[f"{APPS}:process"] for score in scores} - {os.getpid()}) == 2
+
+
+def test_a_plain_model_that_the_users_code_also_holds_stays_in_the_driver():
+    class Plain:
+        """It cannot be pickled, and its `complete` does not look like a model's."""
+
+        name, lock, calls = "plain", threading.Lock(), 0
+
+        async def complete(self, asked):
+            self.calls += 1
+            return tracegym.Step.answering(asked, say("0"))
+
+    async def asks_again(trajectory, environment):
+        step = await model.complete(tracegym.Request(messages=trajectory.steps[0].messages))
+        return float(step.output.content == "0")
+
+    runner, jobs = runner_of(apps.Doubling(), model := Plain(), rewards={"again": asks_again})
+    [run] = runner.run_all(jobs[:1])
+    assert (run.score.components, model.calls) == ({"again": 1.0}, 2)
 
 
 def test_a_later_batch_sees_what_drawing_its_tasks_changed():
@@ -328,10 +347,10 @@ def test_the_manuals_command_joins_a_cluster_by_its_address(cluster, tmp_path):
 def test_a_ray_that_the_program_initialised_is_used_and_left_running(cluster):
     program = f"""
 import ray, tracegym
-from tracegym.pipeline.ray import joining
+from tracegym.pipeline.ray.cluster import disconnect
 ray.init({cluster!r})
 assert tracegym.evaluate("minictf:basic", "expert", tasks=1, ray="local").rate == 1
-joining.leave()
+disconnect()
 assert ray.get_runtime_context().gcs_address == {cluster!r} and ray.is_initialized()
 """
     variables = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

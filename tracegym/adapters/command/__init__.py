@@ -17,7 +17,7 @@ from tracegym.core.protocols import Tool
 from tracegym.core.stored import Recordings
 from tracegym.rollouts.agent_function import AgentFunction
 from tracegym.rollouts.guard import Guard
-from tracegym.rollouts.usage import Usage
+from tracegym.rollouts.usage import AgentUsage
 
 #: Linux refuses a variable of 128 KiB.
 _LONGEST_VARIABLE = 100_000
@@ -26,7 +26,7 @@ _LONGEST_VARIABLE = 100_000
 Host = Callable[[Offer], AbstractAsyncContextManager[Addresses]]
 
 
-class ProgramUsage(Usage):
+class ProgramUsage(AgentUsage):
     """The same checks as for a function, with the remedies that a program has."""
 
     to_call_model = "Have it call OPENAI_BASE_URL"
@@ -44,7 +44,7 @@ class Program(AgentFunction):
     """Its `function` is a `Command`. All else is as for an agent function."""
 
     host: Host
-    usage: Usage = field(default_factory=ProgramUsage)
+    usage: AgentUsage = field(default_factory=ProgramUsage)
 
     async def answer(self, guard: Guard, tools: Sequence[Tool], benchmark: Benchmark) -> str:
         """The program is run once for each turn."""

@@ -1,4 +1,7 @@
-"""Episodes on Ray. Models and the store stay in the driver, the process that asked for the episodes."""
+"""Episodes on Ray. Models and the store stay in the driver, the process that asked for the episodes.
+
+Others import `check_ray`, which needs no Ray, and `driver.RayEpisodes`, which a runner takes as its executor.
+"""
 
 import importlib.util
 import re

@@ -27,12 +27,6 @@ _RANKS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", 
 _OBJECT_STORE_BYTES = 1 << 30
 
 
-def launcher_variables(variables: Mapping[str, str]) -> list[str]:
-    """Those that would make a process take itself for one of the trainer's ranks."""
-    prefixes = "MASTER_", "TORCHELASTIC_", "ACCELERATE_", "FSDP_"
-    return [name for name in variables if name in _RANKS or name.startswith(prefixes)]
-
-
 class Head:
     def __init__(self) -> None:
         unwanted = {*launcher_variables(os.environ), "RAY_ADDRESS"}
@@ -63,6 +57,12 @@ class Head:
         self._process.stdin.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(30)
+
+
+def launcher_variables(variables: Mapping[str, str]) -> list[str]:
+    """Those that would make a process take itself for one of the trainer's ranks."""
+    prefixes = "MASTER_", "TORCHELASTIC_", "ACCELERATE_", "FSDP_"
+    return [name for name in variables if name in _RANKS or name.startswith(prefixes)]
 
 
 def _token_file() -> Path:

@@ -20,16 +20,18 @@ from ray.cloudpickle import CloudPickler
 
 from tracegym.core.benchmark import Benchmark
 from tracegym.core.errors import InputError, describe
-from tracegym.core.protocols import Model
+from tracegym.core.protocols import BasicModel, Model, as_model, unwrapped
 from tracegym.core.system.references import FILE_HASH, FILE_MODULES, import_file
 from tracegym.pipeline.ray.messages import DriverModel
 from tracegym.rollouts.agent_function import AgentFunction
 from tracegym.rollouts.runner import Runner
-from tracegym.rollouts.usage import Usage
+from tracegym.rollouts.usage import AgentUsage
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Payload:
+    """What a batch of episodes shares. It is sent to each worker once."""
+
     content: bytes
     #: The driver's working folder, and the folders of the user's own on its import path.
     folder: str
@@ -40,6 +42,7 @@ class Parcel:
         return hashlib.sha256(pickle.dumps(self)).hexdigest()
 
     def enter(self) -> None:
+        """Give this process the driver's working folder and import path."""
         with suppress(OSError):  # a machine without it can still run what is installed there
             os.chdir(self.folder)
         sys.path.extend(each for each in dict.fromkeys(self.path) if each not in sys.path)
@@ -49,12 +52,10 @@ def parts_of(runner: Runner) -> tuple[Any, ...]:
     return runner.benchmark, runner.model, runner.adapter, runner.rewards
 
 
-def pack(runner: Runner) -> tuple[Parcel, list[Model]]:
-    """The parcel of `parts_of(runner)`, and the models that it refers to by their places."""
-    models = [
-        runner.model,
-        *(runner.adapter.kept.values() if isinstance(runner.adapter, AgentFunction) else ()),
-    ]
+def pack(runner: Runner) -> tuple[Payload, list[BasicModel]]:
+    """The payload of `parts_of(runner)`, and the models that it refers to by their indices."""
+    kept = runner.adapter.kept if isinstance(runner.adapter, AgentFunction) else {}
+    models: list[BasicModel] = [runner.model, *kept.values()]
     try:
         content = dumps("The episode", parts_of(runner), models)
     except InputError:
@@ -65,10 +66,10 @@ def pack(runner: Runner) -> tuple[Parcel, list[Model]]:
         raise
     installed = tuple(os.path.join(each, "") for each in (sys.prefix, sys.base_prefix, site.getuserbase()))  # noqa: PTH118
     path = [str(Path(each).absolute()) for each in sys.path if not str(each).startswith(installed)]
-    return Parcel(content, str(Path.cwd()), path), models
+    return Payload(content, str(Path.cwd()), path), models
 
 
-def dumps(what: str, value: object, models: list[Model]) -> bytes:
+def dumps(what: str, value: object, models: list[BasicModel]) -> bytes:
     """Each model that `value` holds is added to `models`."""
     pickler = _Pickler(file := io.BytesIO())
     pickler.models = models
@@ -93,17 +94,14 @@ def loads(content: bytes) -> Any:
 
 
 class _Pickler(CloudPickler):  # type: ignore[misc]
-    models: list[Model]
+    models: list[BasicModel]
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Usage):
-            return Usage, ()
-        if any(value is each for each in self.models) or _is_model(value):
-            if not any(value is each for each in self.models):
-                self.models.append(value)
-            place = [value is each for each in self.models].index(True)
-            traits = [bool(getattr(value, name, False)) for name in ("in_process", "answers_alone")]
-            return DriverModel, (place, value.name, getattr(value, "origin", "recorded"), *traits)
+        if isinstance(value, AgentUsage):
+            return AgentUsage, ()
+        # The user's code may hold the very object that the runner has wrapped.
+        if _is_model(value) or any(value is each or value is unwrapped(each) for each in self.models):
+            return self._left_behind(value)
         if isinstance(value, ModuleType) and value.__name__.startswith(FILE_MODULES):
             return _module, (value.__file__, vars(value)[FILE_HASH])
         if callable(value) and str(getattr(value, "__module__", "")).startswith(FILE_MODULES):
@@ -113,12 +111,21 @@ class _Pickler(CloudPickler):  # type: ignore[misc]
                     return _attribute, (module, name)
         return super().reducer_override(value)
 
+    def _left_behind(self, value: BasicModel) -> Any:
+        if not any(value is each for each in self.models):
+            self.models.append(value)
+        index, model = [value is each for each in self.models].index(True), as_model(value)
+        return DriverModel, (index, model.name, model.origin, model.in_process, model.answers_alone)
+
 
 def _cause(error: BaseException) -> str:
     return describe(error).rstrip(".")
 
 
 def _is_model(value: object) -> bool:
+    """A plugin's model need not subclass anything, so it is known by its shape."""
+    if Model in type(value).__mro__:
+        return True
     complete = getattr(type(value), "complete", None)
     return (
         inspect.iscoroutinefunction(complete)

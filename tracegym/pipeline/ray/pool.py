@@ -4,11 +4,11 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from importlib import metadata
 from typing import Any
 
 import ray
 
-import tracegym
 from tracegym.core.errors import InfraError, InputError
 from tracegym.pipeline.ray.worker import EpisodeWorker
 
@@ -38,7 +38,7 @@ class Pool:
 
     def __init__(self, home: str | None) -> None:
         self._actor, self._home = ray.remote(**_OPTIONS)(EpisodeWorker), home
-        self._lock = threading.Lock()
+        self._version, self._lock = metadata.version("tracegym"), threading.Lock()
         #: Each worker's number of running episodes.
         self._load: dict[Any, int] = {}
         self._size, self._alone = 1, 0
@@ -50,7 +50,7 @@ class Pool:
             self._size = max(1, len(self._load), min(episodes, round(free)))
             fresh = [self._start() for _ in range(self._size - len(self._load))]
             try:
-                _check(fresh)
+                _check(fresh, self._version)
             except BaseException:
                 for worker in fresh:
                     ray.kill(worker)
@@ -100,10 +100,10 @@ class Pool:
             return admitted
 
     def _start(self) -> Any:
-        return self._actor.remote(self._home, tracegym.__version__)
+        return self._actor.remote(self._home, self._version)
 
 
-def _check(workers: list[Any]) -> None:
+def _check(workers: list[Any], version: str) -> None:
     try:
         ray.get([worker.ready.remote() for worker in workers], timeout=SECONDS_TO_START)
     except ray.exceptions.GetTimeoutError:
@@ -113,7 +113,7 @@ def _check(workers: list[Any]) -> None:
         ) from None
     except ray.exceptions.RayError as error:
         raise InputError(
-            f"A Ray worker did not start: {last_line(error)}. Install tracegym {tracegym.__version__} "
+            f"A Ray worker did not start: {last_line(error)}. Install tracegym {version} "
             "on every machine of the cluster, in the Python that runs Ray."
         ) from error
 

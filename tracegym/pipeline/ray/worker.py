@@ -6,9 +6,9 @@ import socket
 import warnings
 from dataclasses import replace
 from functools import partial
+from importlib import metadata
 from typing import Any
 
-import tracegym
 from tracegym.adapters.command.process import Command
 from tracegym.core.episode import EventBuffer, Sink
 from tracegym.core.errors import InputError, TracegymError, TracegymWarning, describe
@@ -16,29 +16,36 @@ from tracegym.core.specs import missing_sandbox
 from tracegym.core.system import threads
 from tracegym.core.trajectory import Step
 from tracegym.pipeline.ray.head import launcher_variables
-from tracegym.pipeline.ray.messages import Ended, Fault, Line, Message, Order, current_line
-from tracegym.pipeline.ray.pickling import Parcel, loads
+from tracegym.pipeline.ray.messages import (
+    Channel,
+    EpisodeResult,
+    EpisodeSpec,
+    Message,
+    RemoteError,
+    current_channel,
+)
+from tracegym.pipeline.ray.pickling import Payload, loads
 from tracegym.rollouts.agent_function import AgentFunction
 from tracegym.rollouts.interception import importing_agent
-from tracegym.rollouts.runner import THREADS_EACH, Runner
-from tracegym.rollouts.usage import Usage
+from tracegym.rollouts.runner import Runner, widen_thread_pool
+from tracegym.rollouts.usage import AgentUsage
 
 #: A worker answers at least this often, which tells a long episode from a frozen worker.
 _SECONDS_BETWEEN_SIGNS = 10
 #: Training and validation take turns.
-_PARCELS_KEPT = 4
+_PAYLOADS_KEPT = 4
 
 
 class EpisodeWorker:
     def __init__(self, home: str | None, version: str) -> None:
-        if version != tracegym.__version__:
-            raise InputError(f"{socket.gethostname()} has tracegym {tracegym.__version__}")
+        if version != (installed := metadata.version("tracegym")):
+            raise InputError(f"{socket.gethostname()} has tracegym {installed}")
         for name in launcher_variables(os.environ):
             del os.environ[name]
         if home is not None:
             os.environ["HOME"] = home
-        self._episodes: dict[str, tuple[Line, asyncio.Task[None]]] = {}
-        self._opened: dict[str, tuple[Parcel, Any]] = {}
+        self._episodes: dict[str, tuple[Channel, asyncio.Task[None]]] = {}
+        self._opened: dict[str, tuple[Payload, Any]] = {}
         self._opening, self._importer, self._concurrency = asyncio.Lock(), threads.Worker(), 0
         self._warnings: list[str] = []
         warnings.simplefilter("always", TracegymWarning)  # the driver's filters decide
@@ -47,16 +54,16 @@ class EpisodeWorker:
     async def ready(self) -> None:
         """Returns once the actor has been made."""
 
-    async def start(self, key: str, digest: str, parcel: list[Any], order: bytes) -> list[Message]:
-        """As `fetch`. The parcel's reference is in a list, or Ray would copy it for every episode."""
-        line = Line()
-        self._episodes[key] = line, asyncio.create_task(self._episode(line, digest, parcel[0], order))
+    async def start(self, key: str, digest: str, payload: list[Any], spec: bytes) -> list[Message]:
+        """As `fetch`. The payload's reference is in a list, or Ray would copy it for every episode."""
+        channel = Channel()
+        self._episodes[key] = channel, asyncio.create_task(self._episode(channel, digest, payload[0], spec))
         return await self.fetch(key)
 
     async def fetch(self, key: str) -> list[Message]:
         return await self._episodes[key][0].fetch(_SECONDS_BETWEEN_SIGNS)
 
-    async def answer(self, key: str, call: int, reply: Step | Fault) -> None:
+    async def answer(self, key: str, call: int, reply: Step | RemoteError) -> None:
         if key in self._episodes:
             self._episodes[key][0].answer(call, reply)
 
@@ -68,49 +75,36 @@ class EpisodeWorker:
         await self.interrupt(key)
         self._episodes.pop(key, None)
 
-    async def _episode(self, line: Line, digest: str, parcel: Any, packed: bytes) -> None:
-        current_line.set(line)
-        ended, held, usage = Ended(), EventBuffer(), _Noted()
+    async def _episode(self, channel: Channel, digest: str, payload: Any, packed: bytes) -> None:
+        current_channel.set(channel)
+        held, usage, fault = EventBuffer(), _UsageLog(), None
         try:
-            benchmark, model, agent, rewards = await self._open(digest, parcel)
-            order: Order = loads(packed)
-            if order.concurrency > self._concurrency:
-                self._concurrency = order.concurrency
-                asyncio.get_running_loop().set_default_executor(
-                    threads.Pool(THREADS_EACH * order.concurrency)
-                )
-            if isinstance(agent, AgentFunction):
-                kept: dict[str, Any] = dict(agent.kept)
-                agent = replace(
-                    agent, kept={role: replace(kept[role], line=line) for role in kept}, usage=usage
-                )
-            sink = Sink(held, listeners=False)  # the driver tells the store and the plugins
-            runner = Runner(
-                benchmark, replace(model, line=line), agent, sink, order.limits, order.temperature
-            )
-            runner = replace(runner, rewards=rewards, tags=order.tags, allowed=order.allowed)
-            await runner.run(order.task, order.seed)
+            parts = await self._open(digest, payload)
+            spec: EpisodeSpec = loads(packed)
+            if spec.concurrency > self._concurrency:
+                self._concurrency = spec.concurrency
+                widen_thread_pool(spec.concurrency)
+            await _runner(parts, spec, channel, held, usage).run(spec.task, spec.seed)
         except TracegymError as error:
-            ended.fault = Fault.of(error)
+            fault = RemoteError.of(error)
         except BaseException as error:  # noqa: BLE001 - handed to the driver
-            ended.fault = Fault(TracegymError, f"An episode failed on a Ray worker: {describe(error)}")
-        line.close()
+            fault = RemoteError(TracegymError, f"An episode failed on a Ray worker: {describe(error)}")
+        channel.close()
         said, self._warnings = self._warnings, []
-        seen = {"roles": set(usage.roles), "tools": set(usage.tools)}
-        line.send(
-            Ended([*held.events], ended.fault, said, blocked=[*usage.calls], stops=[*usage.stops], **seen)
-        )
+        # Copies, since the threads of an agent that was cut short may still add to them.
+        used = {*usage.roles}, {*usage.tools}, [*usage.calls], [*usage.stops]
+        channel.send(EpisodeResult([*held.events], fault, said, *used))
 
     async def _open(self, digest: str, reference: Any) -> Any:
         async with self._opening:
             if digest not in self._opened:
-                parcel = await reference
-                parcel.enter()
-                self._opened[digest] = parcel, await self._importer.call(_checked, parcel)
-            parcel, parts = self._opened[digest] = self._opened.pop(digest)
-            for stale in list(self._opened)[:-_PARCELS_KEPT]:
+                payload = await reference
+                payload.enter()
+                self._opened[digest] = payload, await self._importer.call(_load, payload)
+            payload, parts = self._opened[digest] = self._opened.pop(digest)
+            for stale in list(self._opened)[:-_PAYLOADS_KEPT]:
                 del self._opened[stale]
-            parcel.enter()
+            payload.enter()
             return parts
 
     def _show_warning(self, usual: Any, message: Any, category: type[Warning], *more: Any) -> None:
@@ -120,9 +114,30 @@ class EpisodeWorker:
             usual(message, category, *more)
 
 
-def _checked(parcel: Parcel) -> Any:
+def _runner(parts: Any, spec: EpisodeSpec, channel: Channel, held: EventBuffer, usage: AgentUsage) -> Runner:
+    """For one episode. Its models are bound to the channel, so that any thread may call them."""
+    benchmark, model, agent, rewards = parts
+    if isinstance(agent, AgentFunction):
+        kept: dict[str, Any] = dict(agent.kept)
+        agent = replace(
+            agent, kept={role: replace(kept[role], channel=channel) for role in kept}, usage=usage
+        )
+    return Runner(
+        benchmark,
+        replace(model, channel=channel),
+        agent,
+        Sink(held, listeners=False),  # the driver tells the store and the plugins
+        spec.limits,
+        spec.temperature,
+        rewards,
+        tags=spec.tags,
+        allowed=spec.allowed,
+    )
+
+
+def _load(payload: Payload) -> Any:
     with importing_agent():
-        benchmark, _, agent, _ = parts = loads(parcel.content)
+        benchmark, _, agent, _ = parts = loads(payload.content)
     try:
         if benchmark.sandbox is not None and (reason := missing_sandbox(benchmark.sandbox)):
             raise InputError(reason)
@@ -133,7 +148,7 @@ def _checked(parcel: Parcel) -> Any:
     return parts
 
 
-class _Noted(Usage):
+class _UsageLog(AgentUsage):
     """Leaves the warning to the driver, which gives it once for all workers."""
 
     def __init__(self) -> None:

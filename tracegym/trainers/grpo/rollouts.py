@@ -5,16 +5,16 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from tracegym.core.hashing import derive_seed
-from tracegym.core.protocols import Model
+from tracegym.core.protocols import Model, Wrapper
 from tracegym.core.settings import GRPOSettings
 from tracegym.core.system.progress import note
 from tracegym.core.trajectory import Request, Step, Task, Trajectory
 from tracegym.rollouts.agent_function import AgentFunction
-from tracegym.rollouts.background import Background, background
+from tracegym.rollouts.background import Background
 from tracegym.rollouts.runner import Runner
 from tracegym.trainers.advantages import Group, rewarded
 from tracegym.trainers.policy import Policy
@@ -25,45 +25,6 @@ _IDLE_STEPS = 2
 _IDLE_SECONDS = 5.0
 
 
-def guided_groups(
-    runner: Runner,
-    teacher: Model,
-    tasks: Sequence[Task],
-    weights: Mapping[str, float],
-    settings: GRPOSettings,
-    step: int,
-) -> list[Group]:
-    """A new group for each task that the teacher solves. Its rollouts share the first half of that solve."""
-    runner = replace(runner, tags={**runner.tags, "stage": "guided"})
-    shown = replace(runner, model=teacher, temperature=None, rewards={}).run_all((task, 0) for task in tasks)
-    prefixes = {
-        task.id: run.steps[: len(run.steps) // 2]
-        for task, run in zip(tasks, shown, strict=True)
-        if run.solved
-    }
-    each = settings.rollouts
-    attempts = [task for task in tasks if prefixes.get(task.id) for _ in range(each)]
-    rollouts = replace(runner, model=_AfterPrefix(runner.model, prefixes)).run_all(
-        (task, derive_seed(settings.seed, step, "guided", at)) for at, task in enumerate(attempts)
-    )
-    return [rewarded(rollouts[at : at + each], weights) for at in range(0, len(rollouts), each)]
-
-
-class _AfterPrefix:
-    """The teacher's replies have no tokens, and so no loss."""
-
-    def __init__(self, model: Model, prefixes: Mapping[str, list[Step]]) -> None:
-        self.name, self._model, self._prefixes = model.name, model, prefixes
-        self.in_process = getattr(model, "in_process", False)
-
-    async def complete(self, request: Request) -> Step:
-        assert request.task is not None
-        for shown in self._prefixes[request.task.id]:
-            if shown.messages == request.messages:
-                return Step.answering(request, shown.output, model=shown.model)
-        return await self._model.complete(request)
-
-
 class Rollouts(ExitStack):
     """With overlap, two steps' groups are under way, and a step takes those that end first."""
 
@@ -72,9 +33,8 @@ class Rollouts(ExitStack):
         self._policy, self._settings = policy, settings
         self.overlapping = settings.overlap == "on"
         # An async agent may hold what belongs to the caller's thread, and a Ray worker's clock cannot stop.
-        own_loop = isinstance(runner.adapter, AgentFunction) and inspect.iscoroutinefunction(
-            runner.adapter.function
-        )
+        agent = runner.adapter
+        own_loop = isinstance(agent, AgentFunction) and inspect.iscoroutinefunction(agent.function)
         unsuited = (
             own_loop
             or settings.deterministic
@@ -121,7 +81,7 @@ class Rollouts(ExitStack):
         futures.wait(self._running, return_when=futures.FIRST_EXCEPTION)
 
     def _start(self, runner: Runner, new: list[list[tuple[Task, int]]]) -> None:
-        self._background = self._background or self.enter_context(background(runner.concurrency))
+        self._background = self._background or self.enter_context(closing(Background(runner.concurrency)))
         if not self._policy.publish:
             runner = replace(runner, held_seconds=self._policy.model.held_seconds)
         if runner.elsewhere is not None:
@@ -137,6 +97,44 @@ class Rollouts(ExitStack):
                 break
         oldest = [future for future in self._running if future.done()][:wanted]
         groups = [(self._running.pop(future), future.result()) for future in oldest]
-        if isinstance(runner.adapter, AgentFunction):
-            runner.adapter.review([run for _, runs in groups for run in runs])
+        runner.review([run for _, runs in groups for run in runs])
         return groups
+
+
+def guided_groups(
+    runner: Runner,
+    teacher: Model,
+    tasks: Sequence[Task],
+    weights: Mapping[str, float],
+    settings: GRPOSettings,
+    step: int,
+) -> list[Group]:
+    """A new group for each task that the teacher solves. Its rollouts share the first half of that solve."""
+    runner = replace(runner, tags={**runner.tags, "stage": "guided"})
+    shown = replace(runner, model=teacher, temperature=None, rewards={}).run_all((task, 0) for task in tasks)
+    prefixes = {
+        task.id: run.steps[: len(run.steps) // 2]
+        for task, run in zip(tasks, shown, strict=True)
+        if run.solved
+    }
+    each = settings.rollouts
+    attempts = [task for task in tasks if prefixes.get(task.id) for _ in range(each)]
+    rollouts = replace(runner, model=_AfterPrefix(runner.model, prefixes)).run_all(
+        (task, derive_seed(settings.seed, step, "guided", at)) for at, task in enumerate(attempts)
+    )
+    return [rewarded(rollouts[at : at + each], weights) for at in range(0, len(rollouts), each)]
+
+
+class _AfterPrefix(Wrapper):
+    """Replays the teacher's first replies, which have no tokens and so no loss. Then the model goes on."""
+
+    def __init__(self, model: Model, prefixes: Mapping[str, list[Step]]) -> None:
+        super().__init__(model)
+        self._prefixes = prefixes
+
+    async def complete(self, request: Request) -> Step:
+        assert request.task is not None
+        for shown in self._prefixes[request.task.id]:
+            if shown.messages == request.messages:
+                return Step.answering(request, shown.output, model=shown.model)
+        return await self.inner.complete(request)

@@ -1,4 +1,4 @@
-"""Connects this process to Ray, once."""
+"""Connects this process to a Ray cluster, once."""
 
 import atexit
 import logging
@@ -27,7 +27,7 @@ _REMEDY = "Start a cluster with `ray start --head` and run tracegym on a machine
 
 
 @dataclass(frozen=True)
-class _Joined:
+class _Connection:
     #: None if the user's program had initialised Ray itself.
     address: str | None
     job: tuple[str, str]
@@ -35,26 +35,30 @@ class _Joined:
 
 
 _lock = threading.Lock()
-_joined: _Joined | None = None
+_connection: _Connection | None = None
 _head: Head | None = None
 
 
-def join(address: str) -> Pool:
-    """The workers of this process."""
-    global _joined
+def connect(address: str) -> Pool:
+    """Gives the workers of this process."""
+    global _connection
     with _lock:
         if not ray.is_initialized():
-            _connect(address)
-            _joined = _Joined(address, _job(), Pool(str(Path.home()) if address == "local" else None))
-        elif _joined is None or _joined.job != _job():
-            _joined = _Joined(None, _job(), Pool(None))
-            note(f"Episodes run on the Ray that this program has initialised, at {_joined.job[0]}.")
-        elif _joined.address is not None and address not in (_joined.address, _joined.job[0], "auto"):
+            _init_ray(address)
+            _connection = _Connection(address, _job(), Pool(str(Path.home()) if address == "local" else None))
+        elif _connection is None or _connection.job != _job():
+            _connection = _Connection(None, _job(), Pool(None))
+            note(f"Episodes run on the Ray that this program has initialised, at {_connection.job[0]}.")
+        elif _connection.address is not None and address not in (
+            _connection.address,
+            _connection.job[0],
+            "auto",
+        ):
             raise InputError(
-                f"--ray is {address}, and this process already runs episodes on {_joined.address}. "
+                f"--ray is {address}, and this process already runs episodes on {_connection.address}. "
                 "Use one cluster, or call ray.shutdown() in between."
             )
-        return _joined.pool
+        return _connection.pool
 
 
 def _job() -> tuple[str, str]:
@@ -62,12 +66,12 @@ def _job() -> tuple[str, str]:
     return context.gcs_address, context.get_job_id()
 
 
-def _connect(address: str) -> None:
+def _init_ray(address: str) -> None:
     global _head
     if address == "local":
         if _head is None:
             _head = Head()
-            atexit.register(leave)
+            atexit.register(disconnect)
         address = _head.address
     elif address == "auto":
         address = os.environ.get("RAY_ADDRESS") or address
@@ -85,14 +89,14 @@ def _connect(address: str) -> None:
         raise InputError(f"Cannot join the Ray cluster at {address}: {cause}. {_REMEDY}") from error
 
 
-def leave() -> None:
-    """Disconnect, and end the Ray that `local` started. One that the user initialised is left alone."""
-    global _head, _joined
-    if ray.is_initialized() and _joined is not None and _joined.address and _joined.job == _job():
+def disconnect() -> None:
+    """It also ends the Ray that `local` started. One that the user initialised is left alone."""
+    global _head, _connection
+    if ray.is_initialized() and _connection is not None and _connection.address and _connection.job == _job():
         ray.shutdown()
     if _head is not None:
         _head.close()
-    _head = _joined = None
+    _head = _connection = None
 
 
 @contextmanager

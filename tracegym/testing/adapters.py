@@ -1,13 +1,11 @@
 """The checks of an adapter. Its stock agent is run against a scripted model."""
 
-from dataclasses import dataclass, field
-
-from tracegym.core.episode import Sink
+from tracegym.core.episode import EpisodeEnded, EventBuffer, Sink
 from tracegym.core.errors import InputError
 from tracegym.core.message import Message
 from tracegym.core.protocols import Adapter, Tool
 from tracegym.core.system.threads import wait
-from tracegym.core.trajectory import Request, Step, Task, ToolResult, Trajectory
+from tracegym.core.trajectory import Request, Task, Trajectory
 from tracegym.rollouts.runner import Runner
 from tracegym.rollouts.session import Limits
 from tracegym.testing.report import Failed, Skipped, shown
@@ -23,7 +21,10 @@ def prepare(subject: Subject) -> Adapter:
     if missing := [
         name for name in ("record", "model", "tools", "agent", "run") if not hasattr(adapter, name)
     ]:
-        raise Failed(f"It has no method {' or '.join(missing)}.", "Define all those of protocols.Adapter.")
+        raise Failed(
+            f"It has no method {' or '.join(missing)}.",
+            "Define all those of tracegym.core.protocols.Adapter.",
+        )
     return adapter
 
 
@@ -84,33 +85,20 @@ def the_agent_has_no_turn_limit_of_its_own(adapter: Adapter) -> str:
     return f"{_LONG} tool calls."
 
 
-@dataclass
-class _Memory:
-    ended: dict[str, Trajectory] = field(default_factory=dict)
-
-    def episode_start(self, trajectory: Trajectory) -> None: ...
-
-    def step(self, trajectory_id: str, index: int, step: Step) -> None: ...
-
-    def tool_result(self, trajectory_id: str, index: int, result: ToolResult) -> None: ...
-
-    def episode_end(self, trajectory: Trajectory) -> None:
-        self.ended[trajectory.id] = trajectory
-
-
 def a_recorded_agent_reports_its_run(adapter: Adapter) -> None:
     async def door(arguments: object) -> str:
         return "door 1 is open"
 
     model = Scripted(lambda request: say("open") if _texts(request, "tool") else ask_doors(1))
     tool = Tool(**DOOR_TOOL["function"], call=door)
-    agent, memory = adapter.agent(adapter.model(model), adapter.tools([tool]), Doors.system_prompt), _Memory()
+    agent = adapter.agent(adapter.model(model), adapter.tools([tool]), Doors.system_prompt)
     try:
-        recorded = adapter.record(agent, Sink(memory))
+        recorded = adapter.record(agent, Sink(held := EventBuffer()))
     except InputError as error:
         raise Skipped(f"It does not record its stock agent. {error}") from None
     answer = wait(adapter.run(recorded, _TASK.prompt))
-    found = [(run.status, len(run.steps), len(run.tool_results)) for run in memory.ended.values()]
+    ended = {each.trajectory.id: each.trajectory for each in held.events if isinstance(each, EpisodeEnded)}
+    found = [(run.status, len(run.steps), len(run.tool_results)) for run in ended.values()]
     if found != [("done", 2, 1)] or answer.strip() != "open":
         raise Failed(
             f"A run of 2 steps and 1 tool result answered {shown(answer)}, and was recorded as {found} "

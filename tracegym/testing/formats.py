@@ -19,6 +19,14 @@ _NOT_TRACES: list[Record] = [{}, {"name": "Ada", "age": 36}, {"id": None, "type"
 _USUAL_KEYS = ("messages", "conversations", "steps", "type", "role", "message", "input", "attributes", "id")
 _WRONG: tuple[Any, ...] = (None, 7, "text", [], [7], {})
 _MAX_SAMPLE_BYTES = 8 << 20
+#: Words by which a `lose` may name each part.
+_NAMES = {
+    "system prompt": ("system",),
+    "user message": ("user", "prompt"),
+    "reply": ("repl", "answer", "step", "run"),
+    "tool call": ("call", "step", "run"),
+    "tool result": ("result", "call", "step", "run"),
+}
 
 
 @dataclass(frozen=True)
@@ -130,16 +138,6 @@ def a_round_trip_loses_nothing_in_silence(format: Format) -> None:
                     f"In {what}, the {part} {shown(text)} did not come back.",
                     f"Keep it, or count it with lose('{part}s').",
                 )
-
-
-#: Words by which a `lose` may name each part.
-_NAMES = {
-    "system prompt": ("system",),
-    "user message": ("user", "prompt"),
-    "reply": ("repl", "answer", "step", "run"),
-    "tool call": ("call", "step", "run"),
-    "tool result": ("result", "call", "step", "run"),
-}
 
 
 def _said(run: Trajectory) -> Iterator[tuple[str, str]]:

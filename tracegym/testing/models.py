@@ -8,7 +8,7 @@ from typing import Any
 from tracegym.core.benchmark import training_tasks
 from tracegym.core.errors import InputError, LimitError
 from tracegym.core.message import Message
-from tracegym.core.protocols import BenchmarkModel, Model
+from tracegym.core.protocols import BenchmarkModel, Model, as_model
 from tracegym.core.registry import registry
 from tracegym.core.specs import open_benchmark
 from tracegym.core.system.threads import wait
@@ -40,7 +40,7 @@ class Backend:
         return _checked(request, wait(self.model.complete(request)))
 
     def ask_unless_refused(self, request: Request) -> Step | None:
-        if getattr(self.model, "answers_alone", False):
+        if self.model.answers_alone:
             raise Skipped("Only the plain agent ever asks this model, and it never sends that.")
         try:
             step = self.ask(request)
@@ -62,9 +62,10 @@ def prepare(subject: Subject) -> Backend:
     if isinstance(model, BenchmarkModel):
         benchmark = open_benchmark(subject.settings.benchmark or Doors, subject.settings.sandbox)
         model, task = model.for_benchmark(benchmark), next(training_tasks(benchmark, subject.settings.seed))
+    # Asked of the plugin's own object, since `as_model` would give it both.
     if not callable(getattr(model, "complete", None)) or not isinstance(getattr(model, "name", None), str):
         raise Failed("It lacks `name` or `complete`.", "Give it a name, and `async def complete(request)`.")
-    return Backend(model, task)
+    return Backend(as_model(model), task)
 
 
 def _checked(request: Request, step: object) -> Step:

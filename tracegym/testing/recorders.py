@@ -73,7 +73,9 @@ def prepare(subject: Subject) -> Target:
             raise
         raise Skipped(f"It refuses a path, so check it as NAME:ADDRESS. It says: {error}") from None
     if missing:
-        raise Failed(f"It has no method {' or '.join(missing)}.", "Define all those of protocols.Recorder.")
+        raise Failed(
+            f"It has no method {' or '.join(missing)}.", "Define all those of tracegym.core.episode.Recorder."
+        )
     return target
 
 

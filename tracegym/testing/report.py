@@ -12,24 +12,6 @@ Status = Literal["passed", "failed", "skipped"]
 LOADS = "loads"
 
 
-class Failed(Exception):
-    """Raised by a check."""
-
-    def __init__(self, why: str, remedy: str) -> None:
-        super().__init__(why)
-        self.remedy = remedy
-
-
-class Skipped(Exception):
-    """Raised, with the reason, by a check that cannot tell."""
-
-
-def shown(value: object) -> str:
-    """A plugin's value, for a message."""
-    text = repr(value)
-    return text if len(text) <= 120 else text[:120] + "..."
-
-
 class Check(Noun):
     kind: str
     name: str
@@ -71,3 +53,21 @@ class Report(Noun):
         counts = Counter(each.status for each in self.checks)
         lines.append(f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped.")
         return "\n".join(lines)
+
+
+class Failed(Exception):
+    """Raised by a check."""
+
+    def __init__(self, why: str, remedy: str) -> None:
+        super().__init__(why)
+        self.remedy = remedy
+
+
+class Skipped(Exception):
+    """Raised, with the reason, by a check that cannot tell."""
+
+
+def shown(value: object) -> str:
+    """A plugin's value, for a message."""
+    text = repr(value)
+    return text if len(text) <= 120 else text[:120] + "..."

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from tracegym.core.benchmark import Benchmark, Environment, ExpertScript
 from tracegym.core.message import Message, ToolCall, ToolSchema
+from tracegym.core.protocols import Model
 from tracegym.core.trajectory import Request, Score, Step, Task, ToolResult, Trajectory
 
 #: What breaks careless quoting, escaping and encoding.
@@ -67,7 +68,7 @@ class Doors(Benchmark):
 
 
 @dataclass
-class Scripted:
+class Scripted(Model):
     """A model whose reply is a function of the request."""
 
     script: Callable[[Request], Message]

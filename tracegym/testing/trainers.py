@@ -138,7 +138,9 @@ def it_moves_toward_what_it_is_given(trainer: Trainer) -> str:
 def held_out_data_is_not_used(trainer: Trainer) -> None:
     if trainer.online:
         if "test" in trainer.once.benchmark.splits_asked:
-            raise Failed("It drew tasks from the test split.", "Draw with core.selection.training_tasks.")
+            raise Failed(
+                "It drew tasks from the test split.", "Draw with tracegym.core.benchmark.training_tasks."
+            )
         return
     usual, among = trainer.once, trainer.train(held_out=True)
     moved = _distance(usual.before, usual.weights)

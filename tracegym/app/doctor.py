@@ -20,6 +20,7 @@ from tracegym.core.errors import InputError, TracegymWarning, describe
 from tracegym.core.noun import Noun
 from tracegym.core.registry import KINDS, Entry, Registry
 
+_INSTALL = 'In tracegym\'s checkout, run: pip install "{}"'
 #: These only gather other extras.
 _BUNDLES = ("all", "dev", "demo")
 _USES = {
@@ -38,6 +39,21 @@ _USES = {
     "train": "training or running a model here",
     "vllm": "sampling with vLLM",
     "wandb": "metrics in Weights & Biases",
+}
+#: What each program is for, and how to get it.
+_PROGRAMS = {
+    "vllm": (
+        "`vllm: start`",
+        f"{_INSTALL.format('.[vllm]')}, or name another environment's in vllm_command.",
+    ),
+    "convert_hf_to_gguf.py": (
+        "GGUF of an architecture that tracegym cannot write itself",
+        "Clone github.com/ggml-org/llama.cpp, and give that folder as --llama-cpp.",
+    ),
+    "llama-quantize": (
+        "`export --quantize` below 8 bits",
+        "Run: brew install llama.cpp, or conda install -c conda-forge llama.cpp",
+    ),
 }
 
 
@@ -64,26 +80,129 @@ class Diagnosis(Noun):
         return [each for each in self.findings if each.status == "problem"]
 
 
-def install(extra: str) -> str:
-    target = f".[{extra}]" if extra else "."
-    return f'In tracegym\'s checkout, run: pip install "{target}"'
+_device = partial(Finding, area="device")
+_plugin = partial(Finding, area="plugin")
+_sandbox = partial(Finding, area="sandbox")
 
 
-def packages() -> Iterator[Finding]:
+def doctor() -> Diagnosis:
+    """Check devices, versions, extras, plugins, sandboxes and programs. It raises for none of them."""
+    return Diagnosis(findings=[*_devices(), *_packages(), *_plugins(), *_programs()])
+
+
+def _install(extra: str) -> str:
+    return _INSTALL.format(f".[{extra}]" if extra else ".")
+
+
+# Devices
+
+
+def _devices() -> Iterator[Finding]:
+    if find_spec("torch") is None:
+        detail = "It is not installed, so nothing can be trained. Recording works without it."
+        yield _device(name="torch", status="absent", detail=detail, remedy=_install("train"))
+        return
+    try:
+        import torch
+    except Exception as error:  # noqa: BLE001 - torch's own code, and its shared libraries
+        remedy = "Install it again: pip install --force-reinstall torch"
+        yield _device(name="torch", status="problem", detail=describe(error), remedy=remedy)
+        return
+    from tracegym.engine.linear import cpu_has_bf16
+
+    yield _device(name="cpu", status="ok", detail=f"{os.cpu_count()} cores, {_precision(cpu_has_bf16())}")
+    if torch.cuda.is_available():
+        yield from (_gpu(torch, index) for index in range(torch.cuda.device_count()))
+    elif torch.backends.mps.is_available():
+        yield _device(name="mps", status="ok", detail=f"Apple's GPU, {_precision(False)}")
+    else:
+        yield _no_gpu(torch)
+    if fault := _broken_transformers():
+        yield fault
+    elif name := os.environ.get("TRACEGYM_DEVICE"):
+        yield from _chosen_device(name)
+
+
+def _broken_transformers() -> Finding | None:
+    """Versions can all be right while the import fails, as with a torchvision built for another torch."""
+    try:
+        if find_spec("transformers"):
+            from transformers import PreTrainedModel  # noqa: F401
+    except Exception as error:  # noqa: BLE001 - its own code, and that of whatever it imports
+        detail = f"It cannot be imported. {describe(error.__cause__ or error)}"
+        remedy = f"Make a new virtual environment. {_install('train')}"
+        return _device(name="transformers", status="problem", detail=detail, remedy=remedy)
+    return None
+
+
+def _gpu(torch: Any, index: int) -> Finding:
+    name = f"cuda:{index}"
+    try:
+        # A build of torch with no kernels for the card fails only when it computes.
+        torch.ones(2, device=name).sum().item()
+        card, (free, total) = torch.cuda.get_device_properties(index), torch.cuda.mem_get_info(index)
+    except RuntimeError as error:
+        remedy = "See what holds it with nvidia-smi, or install a torch that is built for it (pytorch.org)."
+        return _device(name=name, status="problem", detail=describe(error).partition("\n")[0], remedy=remedy)
+    memory = f"{free / 1e9:.1f} of {total / 1e9:.1f} GB free"
+    return _device(name=name, status="ok", detail=f"{card.name}, {memory}, {_precision(card.major >= 8)}")
+
+
+def _no_gpu(torch: Any) -> Finding:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+        detail, remedy = f"CUDA_VISIBLE_DEVICES={visible} hides all GPUs.", "Unset it to use one."
+        return _device(name="gpu", status="absent", detail=detail, remedy=remedy)
+    if not shutil.which("nvidia-smi"):
+        remedy = (
+            "Small models train on the CPU. `tracegym plan RECIPE --gpu NAME` sizes a card for larger ones."
+        )
+        return _device(name="gpu", status="absent", detail="None was found.", remedy=remedy)
+    if torch.version.cuda is None:
+        detail = f"NVIDIA's driver is installed, but torch {torch.__version__} is built without CUDA."
+        remedy = "Install a CUDA build of torch, as https://pytorch.org/get-started/locally/ says."
+    else:
+        detail = f"NVIDIA's driver is installed, but torch finds no GPU with CUDA {torch.version.cuda}."
+        remedy = (
+            "Check that nvidia-smi lists one, and that CUDA_VISIBLE_DEVICES names it. Or update the driver."
+        )
+    return _device(name="gpu", status="problem", detail=detail, remedy=remedy)
+
+
+def _chosen_device(name: str) -> Iterator[Finding]:
+    try:
+        from tracegym.engine.networks import best_device
+
+        yield _device(name="TRACEGYM_DEVICE", status="ok", detail=str(best_device()))
+    except InputError as error:
+        remedy = "Unset it, or name a device that is here."
+        yield _device(name="TRACEGYM_DEVICE", status="problem", detail=str(error), remedy=remedy)
+    except ImportError:
+        detail = f"{name} cannot be tried without the train extra."
+        yield _device(name="TRACEGYM_DEVICE", status="absent", detail=detail, remedy=_install("train"))
+
+
+def _precision(bf16: bool) -> str:
+    return f"trains in {'bf16' if bf16 else 'fp32'}"
+
+
+# Packages
+
+
+def _packages() -> Iterator[Finding]:
     try:
         own = metadata.distribution("tracegym")
     except metadata.PackageNotFoundError:
         detail = "It is not installed, so it finds none of its plugins."
-        yield Finding(area="version", name="tracegym", status="problem", detail=detail, remedy=install(""))
+        yield Finding(area="version", name="tracegym", status="problem", detail=detail, remedy=_install(""))
         return
     python = f"{own.version}, on Python {platform.python_version()} and {platform.system()}"
     yield Finding(area="version", name="tracegym", status="ok", detail=python)
     required = [Requirement(each) for each in own.requires or ()]
     base = [each for each in required if _applies(each, "")]
-    yield _judge("", base)
+    yield _requirements("", base)
     for extra in own.metadata.get_all("Provides-Extra") or ():
         if extra not in _BUNDLES:
-            yield _judge(extra, [each for each in _of_extra(required, extra) if each not in base])
+            yield _requirements(extra, [each for each in _of_extra(required, extra) if each not in base])
 
 
 def _applies(requirement: Requirement, extra: str) -> bool:
@@ -98,7 +217,7 @@ def _of_extra(required: list[Requirement], extra: str) -> Iterator[Requirement]:
             yield from (inner for name in sorted(each.extras) for inner in _of_extra(required, name))
 
 
-def _judge(extra: str, required: list[Requirement]) -> Finding:
+def _requirements(extra: str, required: list[Requirement]) -> Finding:
     """An extra that lacks a package is absent, whatever the others' versions: they may be there by chance."""
     found = {each.name: _version(each.name) for each in required}
     wrong = [
@@ -114,7 +233,7 @@ def _judge(extra: str, required: list[Requirement]) -> Finding:
         name=extra or "requirements",
         status="absent" if extra and lacking else "problem" if faults else "ok",
         detail="; ".join(faults) + "." if faults else ", ".join(f"{name} {at}" for name, at in found.items()),
-        remedy=install(extra) if faults else None,
+        remedy=_install(extra) if faults else None,
     )
 
 
@@ -132,15 +251,15 @@ def _meets(version: str, requirement: Requirement) -> bool:
         return False
 
 
-_plugin, _sandbox = partial(Finding, area="plugin"), partial(Finding, area="sandbox")
+# Plugins, sandboxes and programs
 
 
-def plugins() -> Iterator[Finding]:
+def _plugins() -> Iterator[Finding]:
     """A clash or a wrong hook stops every other command. Here it is one finding, and the rest go on."""
     points, sound = list(metadata.entry_points(group="tracegym")), list[metadata.EntryPoint]()
     points.sort(key=lambda point: _package(point) != "tracegym")  # in a clash, the outsider is at fault
     for point in points:
-        if cause := _fault([*sound, point]):
+        if cause := _registry_fault([*sound, point]):
             remedy = f"Update the package, or remove it: pip uninstall {_package(point)}"
             yield _plugin(
                 name=f"{point.name} ({_package(point)})", status="problem", detail=cause, remedy=remedy
@@ -168,7 +287,7 @@ def _package(point: metadata.EntryPoint) -> str:
     return point.dist.name if point.dist else point.module
 
 
-def _fault(points: list[metadata.EntryPoint]) -> str | None:
+def _registry_fault(points: list[metadata.EntryPoint]) -> str | None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", TracegymWarning)  # the finding says the same
         try:
@@ -210,120 +329,10 @@ def _sandboxes(entry: Entry) -> Iterator[Finding]:
         yield _sandbox(name=name, status="ok", detail="It can run here.")
 
 
-#: What each is for, and how to get it.
-_PROGRAMS = {
-    "vllm": ("`vllm: start`", f"{install('vllm')}, or name another environment's in vllm_command."),
-    "convert_hf_to_gguf.py": (
-        "GGUF of an architecture that tracegym cannot write itself",
-        "Clone github.com/ggml-org/llama.cpp, and give that folder as --llama-cpp.",
-    ),
-    "llama-quantize": (
-        "`export --quantize` below 8 bits",
-        "Run: brew install llama.cpp, or conda install -c conda-forge llama.cpp",
-    ),
-}
-
-
-def programs() -> Iterator[Finding]:
+def _programs() -> Iterator[Finding]:
     for name, (use, remedy) in _PROGRAMS.items():
         if path := shutil.which(name):
             yield Finding(area="program", name=name, status="ok", detail=path)
         else:
             detail = f"It is not on PATH, and is needed only for {use}."
             yield Finding(area="program", name=name, status="absent", detail=detail, remedy=remedy)
-
-
-_found = partial(Finding, area="device")
-
-
-def devices() -> Iterator[Finding]:
-    if find_spec("torch") is None:
-        detail = "It is not installed, so nothing can be trained. Recording works without it."
-        yield _found(name="torch", status="absent", detail=detail, remedy=install("train"))
-        return
-    try:
-        import torch
-    except Exception as error:  # noqa: BLE001 - torch's own code, and its shared libraries
-        remedy = "Install it again: pip install --force-reinstall torch"
-        yield _found(name="torch", status="problem", detail=describe(error), remedy=remedy)
-        return
-    from tracegym.engine.linear import cpu_has_bf16
-
-    yield _found(name="cpu", status="ok", detail=f"{os.cpu_count()} cores, {_precision(cpu_has_bf16())}")
-    if torch.cuda.is_available():
-        yield from (_gpu(torch, index) for index in range(torch.cuda.device_count()))
-    elif torch.backends.mps.is_available():
-        yield _found(name="mps", status="ok", detail=f"Apple's GPU, {_precision(False)}")
-    else:
-        yield _no_gpu(torch)
-    if fault := _transformers():
-        yield fault
-    elif name := os.environ.get("TRACEGYM_DEVICE"):
-        yield from _chosen(name)
-
-
-def _transformers() -> Finding | None:
-    """Versions can all be right while the import fails, as with a torchvision built for another torch."""
-    try:
-        if find_spec("transformers"):
-            from transformers import PreTrainedModel  # noqa: F401
-    except Exception as error:  # noqa: BLE001 - its own code, and that of whatever it imports
-        detail = f"It cannot be imported. {describe(error.__cause__ or error)}"
-        remedy = f"Make a new virtual environment. {install('train')}"
-        return _found(name="transformers", status="problem", detail=detail, remedy=remedy)
-    return None
-
-
-def _gpu(torch: Any, index: int) -> Finding:
-    name = f"cuda:{index}"
-    try:
-        # A build of torch with no kernels for the card fails only when it computes.
-        torch.ones(2, device=name).sum().item()
-        card, (free, total) = torch.cuda.get_device_properties(index), torch.cuda.mem_get_info(index)
-    except RuntimeError as error:
-        remedy = "See what holds it with nvidia-smi, or install a torch that is built for it (pytorch.org)."
-        return _found(name=name, status="problem", detail=describe(error).partition("\n")[0], remedy=remedy)
-    memory = f"{free / 1e9:.1f} of {total / 1e9:.1f} GB free"
-    return _found(name=name, status="ok", detail=f"{card.name}, {memory}, {_precision(card.major >= 8)}")
-
-
-def _no_gpu(torch: Any) -> Finding:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
-        detail, remedy = f"CUDA_VISIBLE_DEVICES={visible} hides all GPUs.", "Unset it to use one."
-        return _found(name="gpu", status="absent", detail=detail, remedy=remedy)
-    if not shutil.which("nvidia-smi"):
-        remedy = (
-            "Small models train on the CPU. `tracegym plan RECIPE --gpu NAME` sizes a card for larger ones."
-        )
-        return _found(name="gpu", status="absent", detail="None was found.", remedy=remedy)
-    if torch.version.cuda is None:
-        detail = f"NVIDIA's driver is installed, but torch {torch.__version__} is built without CUDA."
-        remedy = "Install a CUDA build of torch, as https://pytorch.org/get-started/locally/ says."
-    else:
-        detail = f"NVIDIA's driver is installed, but torch finds no GPU with CUDA {torch.version.cuda}."
-        remedy = (
-            "Check that nvidia-smi lists one, and that CUDA_VISIBLE_DEVICES names it. Or update the driver."
-        )
-    return _found(name="gpu", status="problem", detail=detail, remedy=remedy)
-
-
-def _chosen(name: str) -> Iterator[Finding]:
-    try:
-        from tracegym.engine.networks import best_device
-
-        yield _found(name="TRACEGYM_DEVICE", status="ok", detail=str(best_device()))
-    except InputError as error:
-        remedy = "Unset it, or name a device that is here."
-        yield _found(name="TRACEGYM_DEVICE", status="problem", detail=str(error), remedy=remedy)
-    except ImportError:
-        detail = f"{name} cannot be tried without the train extra."
-        yield _found(name="TRACEGYM_DEVICE", status="absent", detail=detail, remedy=install("train"))
-
-
-def _precision(bf16: bool) -> str:
-    return f"trains in {'bf16' if bf16 else 'fp32'}"
-
-
-def doctor() -> Diagnosis:
-    """Check devices, versions, extras, plugins, sandboxes and programs. It raises for none of them."""
-    return Diagnosis(findings=[*devices(), *packages(), *plugins(), *programs()])

@@ -1,1 +1,5 @@
-"""What a set of episodes shows: results, their statistics, comparisons, and what they were measured with."""
+"""What a set of episodes shows: results, their statistics, comparisons, and what they were measured with.
+
+`results.Evaluation` sums up one run, and `comparison.Comparison` holds two against each other. Nothing here
+runs an episode.
+"""

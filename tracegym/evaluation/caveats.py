@@ -51,7 +51,7 @@ class Outcomes(BaseModel):
 
     def caveats(self) -> list[Caveat]:
         """What weakens the rate of the tasks that were scored."""
-        return [Caveat(name, text) for name, holds, text in self._caveats() if holds]
+        return [Caveat(*each) for each in self._caveats()]
 
     def gaps(self) -> list[Caveat]:
         """The episodes that are in no rate."""
@@ -63,37 +63,35 @@ class Outcomes(BaseModel):
         ]
         return [Caveat(name, f"{text}, and are in no rate.") for name, count, text in found if count]
 
-    def _caveats(self) -> Iterator[tuple[str, object, str]]:
-        reviewer = self.settings.get("reviewer")
-        text = f"The model had help: {reviewer} revised its system prompt between steps."
-        yield "had a reviewer", reviewer, text
-        text = (
-            f"{self.trained_on} of the tasks are in the model's training data, so its rate may be too high."
-        )
-        yield "training overlap", self.trained_on, text
-        text = f"The verifier failed on {self.verifier_errors} answers, which count as unsolved."
-        yield "verifier errors", self.verifier_errors, text
-        count, limit = sum(each.cut_off for each in self.results), self.settings.get("max_tokens")
-        text = (
-            f"In {count} of {len(self.results)} attempts a reply was cut off at {limit} tokens, which fails."
-        )
-        yield "replies cut off", count, text
-        calls = self.unrecorded_by_tool
-        text = f"{sum(calls.values())} tool calls had no recorded result, and got an error: {_counts(calls)}."
-        yield "unrecorded calls", calls, text
-        calls, flags = self.blocked_by_tool, "--live-tools, --allow-host and --allow-programs"
-        yield (
-            "blocked calls",
-            calls,
-            f"{sum(calls.values())} calls were blocked (see {flags}): {_counts(calls)}.",
-        )
-        reasons = ", ".join(f"{count} {reason}" for reason, count in self.left_out.items())
-        yield "tasks left out", reasons, f"Some of the store's tasks were left out: {reasons}."
+    def _caveats(self) -> Iterator[tuple[str, str]]:
+        if reviewer := self.settings.get("reviewer"):
+            yield "had a reviewer", f"The model had help: {reviewer} revised its system prompt between steps."
+        if count := self.trained_on:
+            text = f"{count} of the tasks are in the model's training data, so its rate may be too high."
+            yield "training overlap", text
+        if count := self.verifier_errors:
+            yield "verifier errors", f"The verifier failed on {count} answers, which count as unsolved."
+        if count := sum(each.cut_off for each in self.results):
+            share, limit = f"{count} of {len(self.results)}", self.settings.get("max_tokens")
+            yield (
+                "replies cut off",
+                f"In {share} attempts a reply was cut off at {limit} tokens, which fails.",
+            )
+        if calls := self.unrecorded_by_tool:
+            text = f"{sum(calls.values())} tool calls had no recorded result, and got an error"
+            yield "unrecorded calls", f"{text}: {_counts(calls)}."
+        if calls := self.blocked_by_tool:
+            flags = "--live-tools, --allow-host and --allow-programs"
+            yield (
+                "blocked calls",
+                f"{sum(calls.values())} calls were blocked (see {flags}): {_counts(calls)}.",
+            )
+        if reasons := ", ".join(f"{count} {reason}" for reason, count in self.left_out.items()):
+            yield "tasks left out", f"Some of the store's tasks were left out: {reasons}."
         units = [each.first.unit for each in by_task(self.results, self.attempts) if each.scored]
-        text = (
-            f"The {len(units)} tasks are repeats or parts of {len(set(units))}, and intervals count them so."
-        )
-        yield "repeated tasks", len(set(units)) < len(units), text
+        if (count := len(set(units))) < len(units):
+            text = f"The {len(units)} tasks are repeats or parts of {count}, and intervals count them so."
+            yield "repeated tasks", text
 
 
 def other_verifier(a: Outcomes, b: Outcomes) -> str | None:

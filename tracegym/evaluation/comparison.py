@@ -1,11 +1,10 @@
 """Two evaluations, or sheets of outcomes, compared task by task."""
 
-import math
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from tracegym.core.errors import InputError
 from tracegym.core.noun import Noun
@@ -21,126 +20,11 @@ from tracegym.evaluation.statistics import (
     paired_counts,
     paired_interval,
     sign_flip_p_value,
-    tasks_needed,
 )
+from tracegym.evaluation.verdict import LABEL_MARGIN, MarginTest, Pair, Verdict, decide
 
-#: Wider than the usual margin, since a label has only a part of the tasks.
-LABEL_MARGIN = 0.2
-Verdict = Literal["yes", "no", "too few tasks", "cannot tell"]
-_MOST_NAMED = 5
 _REMEDY = "Evaluate both again, with the same --benchmark, --split, --seed, --difficulty and --tasks."
 Side = Outcomes | OutcomeSheet
-
-
-class Pair(NamedTuple):
-    """A task's share of solved attempts on each side."""
-
-    task: str
-    old: Fraction
-    new: Fraction
-    #: Equal for tasks that are not independent.
-    group: Hashable
-    label: str | None
-
-
-class MarginTest(Noun):
-    """Whether the whole interval of B's rate minus A's is above -margin."""
-
-    tasks: int
-    difference: float
-    ci95: tuple[float, float]
-    verdict: Verdict
-    #: With too few tasks: how many would give a yes at these rates. None if no number would.
-    tasks_needed: int | None
-
-    @classmethod
-    def of(cls, pairs: Sequence[Pair], margin: float) -> Self:
-        differences = [each.new - each.old for each in pairs]
-        counts = paired_counts(differences, [each.group for each in pairs])
-        low, high = paired_interval(*counts)
-        verdict: Verdict = "yes" if low > -margin else "no" if high < -margin else "too few tasks"
-        needed = tasks_needed(*counts, margin) if verdict == "too few tasks" else None
-        return cls(
-            tasks=len(pairs),
-            difference=float(sum(differences) / (len(pairs) or 1)),
-            ci95=(low, high),
-            verdict=verdict,
-            tasks_needed=needed and max(math.ceil(needed * len(pairs) / counts[2]), len(pairs) + 1),
-        )
-
-
-class Decision(NamedTuple):
-    verdict: Verdict
-    #: Why it is not yes.
-    reason: str | None
-    tasks_needed: int | None
-    labels: dict[str, MarginTest]
-
-
-def decide(
-    pairs: Sequence[Pair], margin: float, labels: Iterable[str], label_margin: float, doubt: str | None
-) -> Decision:
-    """`doubt` is a reason why these figures cannot show a yes."""
-    overall, members = MarginTest.of(pairs, margin), defaultdict[str, list[Pair]](list)
-    for pair in pairs:
-        members[label_key(pair.label or "")].append(pair)
-    tests = {label: MarginTest.of(members[label_key(label)], label_margin) for label in labels}
-    failed, few = (
-        {label: test for label, test in tests.items() if test.verdict == verdict}
-        for verdict in ("no", "too few tasks")
-    )
-    if failed:
-        reason = f"Recall fell by more than {100 * label_margin:g} points for {_listed(failed)}."
-        return Decision("no", reason, None, tests)
-    if overall.verdict == "no":
-        return Decision("no", "The whole interval is below the margin.", None, tests)
-    if sum(each.old for each in pairs) <= margin * len(pairs) and overall.ci95[0] <= 0:
-        doubt = (
-            "A solves so little that a model which solves nothing would pass. Check the labels and verifier."
-        )
-    if doubt:
-        return Decision("cannot tell", doubt, None, tests)
-    if not (short := [test for test in (overall, *few.values()) if test.verdict != "yes"]):
-        return Decision("yes", None, None, tests)
-    reason = f"Recall is not shown to be within {100 * label_margin:g} points for {_listed(few)}. " * bool(
-        few
-    )
-    if not all(test.tasks for test in short):
-        return Decision("too few tasks", f"{reason}Label more tasks of each kind.", None, tests)
-    if not all(test.tasks_needed for test in short):
-        reason += "At this difference, no number of tasks would give a yes."
-        return Decision("too few tasks", reason, None, tests)
-    needed = max(math.ceil((test.tasks_needed or 0) * len(pairs) / test.tasks) for test in short)
-    reason += f"At these rates, {needed:,} tasks in all would give a yes."
-    return Decision("too few tasks", reason, needed, tests)
-
-
-def _listed(tests: dict[str, MarginTest]) -> str:
-    named = [
-        f"{label!r} ({100 * test.difference:+.0f} points on {test.tasks} tasks)"
-        if test.tasks
-        else f"{label!r} (no tasks)"
-        for label, test in sorted(tests.items(), key=lambda item: item[1].difference)
-    ]
-    more = len(named) - _MOST_NAMED
-    return ", ".join(named[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
-
-
-class _Result(NamedTuple):
-    """One side's result on a task."""
-
-    #: Of its attempts that solved it. None if none was scored.
-    share: Fraction | None
-    #: None for a sheet.
-    outcome: Outcome | None = None
-
-    @classmethod
-    def of(cls, tries: Tries) -> Self:
-        return cls(tries.share if tries.scored else None, tries.first)
-
-
-#: A task's id, and the result of each side.
-_Row = tuple[str, _Result, _Result]
 
 
 class Comparison(Noun):
@@ -185,24 +69,14 @@ class Comparison(Noun):
 
     @classmethod
     def of(cls, a: Side, b: Side, margin: float | None = None, label_margin: float | None = None) -> Self:
-        if margin is not None and not (isinstance(margin, int | float) and 0 <= margin < 1):
-            raise InputError(f"The margin is {margin!r}. Give a share from 0 to below 1: 0.05 is 5 points.")
-        if label_margin is not None and not (
-            isinstance(label_margin, int | float) and 0 <= label_margin <= 1
-        ):
-            raise InputError(f"The label margin is {label_margin!r}. Give 0 to 1: 0.2 is 20 points.")
+        _check_margins(margin, label_margin)
         names = _names(a, b)
         runs = {name: side for name, side in zip(names, (a, b), strict=True) if isinstance(side, Outcomes)}
         for name, run in runs.items():
             if run.unfinished:
                 raise InputError(f"{name} stopped at its spending cap. Finish it with a higher --max-cost.")
         absent = {_id(each.task) for run in runs.values() for each in run.unavailable}
-        whose = defaultdict[str, list[str]](list)
-        for name, run in runs.items():
-            for each in run.caveats():
-                whose[each.text].append(name)
-        caveats = [f"{' and '.join(sides)}: {text}" for text, sides in whose.items()]
-        doubt = None
+        caveats, doubt = _caveats(runs), None
         if isinstance(a, Outcomes) and isinstance(b, Outcomes):
             _check_answers(a, b)
             tasks = _same_tasks(*(_tasks(run, absent, max(a.attempts, b.attempts)) for run in (a, b)))
@@ -223,10 +97,8 @@ class Comparison(Noun):
             wider = max(margin, LABEL_MARGIN) if label_margin is None else label_margin
             decision = decide(pairs, margin, _labels(runs.values()) if wider < 1 else [], wider, doubt)
             judged = {"margin": margin, "label_margin": wider, **decision._asdict()}
-        before, after = (
-            Rate.of([each.old for each in pairs], groups),
-            Rate.of([each.new for each in pairs], groups),
-        )
+        before = Rate.of([each.old for each in pairs], groups)
+        after = Rate.of([each.new for each in pairs], groups)
         return cls(
             name_a=names[0],
             name_b=names[1],
@@ -249,6 +121,39 @@ class Comparison(Noun):
             caveats=caveats,
             **judged,
         )
+
+
+class _Result(NamedTuple):
+    """One side's result on a task."""
+
+    #: Of its attempts that solved it. None if none was scored.
+    share: Fraction | None
+    #: None for a sheet.
+    outcome: Outcome | None = None
+
+    @classmethod
+    def of(cls, tries: Tries) -> Self:
+        return cls(tries.share if tries.scored else None, tries.first)
+
+
+#: A task's id, and the result of each side.
+_Row = tuple[str, _Result, _Result]
+
+
+def _check_margins(margin: object, label_margin: object) -> None:
+    if margin is not None and not (isinstance(margin, int | float) and 0 <= margin < 1):
+        raise InputError(f"The margin is {margin!r}. Give a share from 0 to below 1: 0.05 is 5 points.")
+    if label_margin is not None and not (isinstance(label_margin, int | float) and 0 <= label_margin <= 1):
+        raise InputError(f"The label margin is {label_margin!r}. Give 0 to 1: 0.2 is 20 points.")
+
+
+def _caveats(runs: Mapping[str, Outcomes]) -> list[str]:
+    """One that holds for both sides is given once."""
+    whose = defaultdict[str, list[str]](list)
+    for name, run in runs.items():
+        for each in run.caveats():
+            whose[each.text].append(name)
+    return [f"{' and '.join(sides)}: {text}" for text, sides in whose.items()]
 
 
 def _names(a: Side, b: Side) -> tuple[str, str]:

@@ -22,17 +22,6 @@ _PLACE = re.compile(r"\b[a-z]+://.*|\?.*|(?<![^:=,/\s])(?:[A-Za-z]:|~[\w.-]*|\.\
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
-def short_name(spec: str) -> str:
-    """`store:/home/ada/t.db` is `store:t.db`, and `cmd:node agent.mjs --key 12` is `cmd:node …`."""
-    if found := _PROGRAM.match(spec):
-        return f"cmd:{found[1] or ''} …"
-    return _PLACE.sub("", spec)
-
-
-def is_hub_id(model: str) -> bool:
-    return bool(_HUB_ID.fullmatch(model)) and not Path(model).exists()
-
-
 class Sharing:
     """Picks what may be shared: numbers, switches, hashes and names. `hide` is applied to each name."""
 
@@ -85,6 +74,17 @@ class Sharing:
                 self.withheld.append((within + key, value))
             return name
         raise _Private
+
+
+def short_name(spec: str) -> str:
+    """`store:/home/ada/t.db` is `store:t.db`, and `cmd:node agent.mjs --key 12` is `cmd:node …`."""
+    if found := _PROGRAM.match(spec):
+        return f"cmd:{found[1] or ''} …"
+    return _PLACE.sub("", spec)
+
+
+def is_hub_id(model: str) -> bool:
+    return bool(_HUB_ID.fullmatch(model)) and not Path(model).exists()
 
 
 def _origin(stage: Stage) -> dict[str, str]:

@@ -32,12 +32,12 @@ def wilson(solved: float, tasks: float) -> tuple[float, float]:
 
 
 def share_interval(shares: Sequence[Fraction], groups: Groups = ()) -> tuple[float, float]:
-    """The 95% interval for the mean of each task's share of solved attempts: Wilson's, on `worth`·n tasks."""
-    weight = worth(shares) * independence(groups)
+    """The 95% interval for the mean of the tasks' shares of solved attempts: Wilson's, on `_worth`·n."""
+    weight = _worth(shares) * _independence(groups)
     return wilson(weight * math.fsum(shares), weight * len(shares))
 
 
-def worth(values: Sequence[Fraction]) -> float:
+def _worth(values: Sequence[Fraction]) -> float:
     """How many tasks with one attempt each of these is worth: (Σ|x| - n·m² + 1) / (Σx² - n·m² + 1).
 
     That is the spread that all-or-nothing results would have, over the spread seen. It is 1 where attempts
@@ -48,7 +48,7 @@ def worth(values: Sequence[Fraction]) -> float:
     return (math.fsum(map(abs, each)) + rest) / (math.fsum(value * value for value in each) + rest)
 
 
-def independence(groups: Groups) -> float:
+def _independence(groups: Groups) -> float:
     """What a task is worth if each group counts as one: Σm / Σm², over the groups' sizes m (Kish)."""
     return len(groups) / sum(size**2 for size in Counter(groups).values()) if groups else 1.0
 
@@ -102,7 +102,7 @@ def sign_flip_p_value(differences: Sequence[Fraction], groups: Groups = ()) -> f
 
 def paired_counts(differences: Sequence[Fraction], groups: Groups = ()) -> tuple[float, float, float]:
     """The tasks gained, lost and in all, with one attempt each, that these differences are worth."""
-    weight = worth(differences) * independence(groups)
+    weight = _worth(differences) * _independence(groups)
     gained, lost = (math.fsum(max(0.0, sign * float(each)) for each in differences) for sign in (1, -1))
     return weight * gained, weight * lost, weight * len(differences)
 
@@ -208,7 +208,7 @@ class Spread(Noun):
         return cls(median=statistics.median(counts), mean=statistics.fmean(counts), most=max(counts))
 
 
-def task_numbers(outcomes: Sequence[Outcome], attempts: int) -> list[int]:
+def _task_numbers(outcomes: Sequence[Outcome], attempts: int) -> list[int]:
     """Equal for the attempts at one task."""
     if attempts <= 1:
         return list(range(len(outcomes)))
@@ -218,7 +218,7 @@ def task_numbers(outcomes: Sequence[Outcome], attempts: int) -> list[int]:
 
 def by_task(outcomes: Sequence[Outcome], attempts: int) -> list[Tries]:
     groups = defaultdict[int, list[Outcome]](list)
-    for number, outcome in zip(task_numbers(outcomes, attempts), outcomes, strict=True):
+    for number, outcome in zip(_task_numbers(outcomes, attempts), outcomes, strict=True):
         groups[number].append(outcome)
     tasks = []
     for group in groups.values():

@@ -26,7 +26,7 @@ _LONGEST_VARIABLE = 100_000
 Host = Callable[[Offer], AbstractAsyncContextManager[Addresses]]
 
 
-class ProgramUsage(AgentUsage):
+class _ProgramUsage(AgentUsage):
     """The same checks as for a function, with the remedies that a program has."""
 
     to_call_model = "Have it call OPENAI_BASE_URL"
@@ -44,7 +44,7 @@ class Program(AgentFunction):
     """Its `function` is a `Command`. All else is as for an agent function."""
 
     host: Host
-    usage: AgentUsage = field(default_factory=ProgramUsage)
+    usage: AgentUsage = field(default_factory=_ProgramUsage)
 
     async def answer(self, guard: Guard, tools: Sequence[Tool], benchmark: Benchmark) -> str:
         """The program is run once for each turn."""

@@ -21,7 +21,32 @@ from tracegym.core.errors import InfraError, InputError, TracegymError
 from tracegym.core.trajectory import Step
 
 
-class ToolServer:
+@asynccontextmanager
+async def hosted(offer: Offer) -> AsyncIterator[Addresses]:
+    """The port and the secret last as long as the block."""
+
+    async def answer(call: Call) -> tuple[Step, str]:
+        return await offer.complete(call.request), offer.episode_id
+
+    secret, stopping, most = f"tg-{secrets.token_hex(24)}", asyncio.Event(), BODY_MEGABYTES << 20
+    app = chat_api(offer.model_name, answer, stopping)
+    # Many MCP clients can be given a URL and nothing else.
+    path = f"/{secret}/mcp"
+    app.router.routes.append(Route(path, _ToolServer(offer, most), methods=["POST"]))
+    try:
+        listener = listen("127.0.0.1", 0, keyed=True)
+    except InputError as error:
+        raise InfraError(f"No port could be opened ({error.__cause__}). Lower --concurrency.") from error
+    with listener:
+        base = address_of(listener)
+        async with serving(Gate(app, secret, most, path), listener):
+            try:
+                yield Addresses(f"{base}/v1", f"{base}{path}", secret)
+            finally:
+                stopping.set()
+
+
+class _ToolServer:
     """An ASGI app with no sessions, so that a lone `tools/call` works as well as a whole client."""
 
     def __init__(self, offer: Offer, most_bytes: int) -> None:
@@ -53,28 +78,3 @@ class ToolServer:
             text, failed = f"Error: {error}", True
         text = text.encode(errors="replace").decode()  # half of a surrogate pair cannot be sent
         return types.CallToolResult(content=[types.TextContent(type="text", text=text)], is_error=failed)
-
-
-@asynccontextmanager
-async def hosted(offer: Offer) -> AsyncIterator[Addresses]:
-    """The port and the secret last as long as the block."""
-
-    async def answer(call: Call) -> tuple[Step, str]:
-        return await offer.complete(call.request), offer.episode_id
-
-    secret, stopping, most = f"tg-{secrets.token_hex(24)}", asyncio.Event(), BODY_MEGABYTES << 20
-    app = chat_api(offer.model_name, answer, stopping)
-    # Many MCP clients can be given a URL and nothing else.
-    path = f"/{secret}/mcp"
-    app.router.routes.append(Route(path, ToolServer(offer, most), methods=["POST"]))
-    try:
-        listener = listen("127.0.0.1", 0, keyed=True)
-    except InputError as error:
-        raise InfraError(f"No port could be opened ({error.__cause__}). Lower --concurrency.") from error
-    with listener:
-        base = address_of(listener)
-        async with serving(Gate(app, secret, most, path), listener):
-            try:
-                yield Addresses(f"{base}/v1", f"{base}{path}", secret)
-            finally:
-                stopping.set()

@@ -23,8 +23,8 @@ from tracegym.core.system.keeper import CONNECTIONS, command_line
 from tracegym.core.system.threads import Worker
 from tracegym.rollouts.fence import Allowed, Fence
 
-MOST_STDOUT = 1 << 20
-STDERR_KEPT = 2000
+_MOST_STDOUT = 1 << 20
+_STDERR_KEPT = 2000
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _SHELL_SYNTAX = re.compile(r"[|&;<>`]+|\$[\w{(]+}?|^\s*\w+=")
 _INTERPRETER = re.compile(r"node|python[\d.]*|ruby|perl|php|bash|sh")
@@ -106,8 +106,8 @@ class Command:
         out, errors, report = (
             each.decode(errors="replace").replace(addresses.secret, "[key]") for each in watching.result()
         )
-        if len(watching.result()[0]) > MOST_STDOUT:
-            raise LimitError(f"The program printed more than {MOST_STDOUT:,} bytes on stdout.")
+        if len(watching.result()[0]) > _MOST_STDOUT:
+            raise LimitError(f"The program printed more than {_MOST_STDOUT:,} bytes on stdout.")
         self._check(report or f"exit {keeper.returncode or 1}", errors.strip())
         return out.lstrip("\ufeff").strip()
 
@@ -162,14 +162,14 @@ def _own_domains() -> list[str]:
     return []
 
 
-def _hang_up(line: socket.socket) -> None:
+def _hang_up(channel: socket.socket) -> None:
     with suppress(OSError):  # the keeper has gone
-        line.shutdown(socket.SHUT_WR)
+        channel.shutdown(socket.SHUT_WR)
 
 
 def _watch(
     keeper: "subprocess.Popen[bytes]",
-    line: socket.socket,
+    channel: socket.socket,
     questions: socket.socket,
     answer: Callable[[bytes], None],
 ) -> tuple[bytes, bytes, bytes]:
@@ -178,13 +178,13 @@ def _watch(
     out, errors, report = bytearray(), bytearray(), bytearray()
     # A poll selector needs no descriptor of its own, and so cannot fail for want of one.
     with keeper, selectors.PollSelector() as selector:
-        for source, kept in ((keeper.stdout, out), (keeper.stderr, errors), (line, report)):
+        for source, kept in ((keeper.stdout, out), (keeper.stderr, errors), (channel, report)):
             selector.register(source, selectors.EVENT_READ, kept.extend)
         selector.register(questions, selectors.EVENT_READ, answer)
         # Once the keeper has gone, a pipe is only emptied: a process that it could not end may hold it open.
         last_reads = 64
-        while last_reads and (ready := selector.select(None if line in selector.get_map() else 0)):
-            last_reads -= line not in selector.get_map()
+        while last_reads and (ready := selector.select(None if channel in selector.get_map() else 0)):
+            last_reads -= channel not in selector.get_map()
             for key, _ in ready:
                 data = b""
                 with suppress(ConnectionResetError):  # the keeper left an answer unread
@@ -193,7 +193,7 @@ def _watch(
                     key.data(data)
                 else:
                     selector.unregister(key.fileobj)
-            del errors[:-STDERR_KEPT], out[MOST_STDOUT + 1 :]
-            if len(out) > MOST_STDOUT:
-                _hang_up(line)
+            del errors[:-_STDERR_KEPT], out[_MOST_STDOUT + 1 :]
+            if len(out) > _MOST_STDOUT:
+                _hang_up(channel)
     return bytes(out), bytes(errors), bytes(report)

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from tracegym.core.errors import InputError
 
 KEY_VARIABLE = "TRACEGYM_API_KEY"
-
 BODY_MEGABYTES = 16
 
 

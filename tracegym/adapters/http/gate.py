@@ -22,40 +22,13 @@ from tracegym.adapters.http import KEY_VARIABLE
 from tracegym.adapters.http.server import is_loopback
 from tracegym.core.wire import error_body
 
-Address = tuple[str, int]
+_Address = tuple[str, int]
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _REQUEST = 4, 20, 1
 #: From linux/inet_diag.h: nlmsghdr with inet_diag_req_v2, and nlmsghdr with inet_diag_msg.
 _QUESTION = struct.Struct("=IHH8x BB2xI 2s2s16s16s4x8s")
 _ANSWER = struct.Struct("=4xH10x 4x 2x2s44x 12xII")
 _ANY_STATE, _NO_COOKIE = 0xFFFFFFFF, b"\xff" * 8
-MOST_DEPTH = 64
-
-
-def is_ours(own: Address, other: Address) -> bool:
-    """Whether this process's user holds the TCP socket at `own` that is connected to `other`."""
-    if sys.platform != "linux":
-        return False
-    family = socket.AF_INET6 if ":" in own[0] else socket.AF_INET
-    ports = [port.to_bytes(2, "big") for _, port in (own, other)]
-    try:
-        hosts = [socket.inet_pton(family, host) for host, _ in (own, other)]
-        head = _QUESTION.size, _SOCK_DIAG_BY_FAMILY, _REQUEST, family, socket.IPPROTO_TCP, _ANY_STATE
-        with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
-            kernel.send(_QUESTION.pack(*head, *ports, *hosts, _NO_COOKIE))
-            kind, port, user, inode = _ANSWER.unpack_from(kernel.recv(4096, socket.MSG_DONTWAIT))
-    except (OSError, struct.error):
-        return False
-    # A closed socket has no inode and reads as root's. For one that is gone, a listener may answer.
-    return bool(kind == _SOCK_DIAG_BY_FAMILY and inode and port == ports[1] and user == os.geteuid())
-
-
-def url_key_for(listener: socket.socket, key: str | None) -> str | None:
-    """A secret for the URL, where there is no key and the system cannot tell who connects."""
-    host, port = listener.getsockname()[:2]
-    on_wsl = "microsoft" in platform.release().lower()  # whose relay hides which user of Windows calls
-    if key is not None or (not on_wsl and is_ours((host, port), ("::" if ":" in host else "0.0.0.0", 0))):
-        return None
-    return secrets.token_hex(16)
+_MOST_DEPTH = 64
 
 
 class Refusal(Exception):
@@ -67,11 +40,6 @@ class Refusal(Exception):
 
     def response(self, **headers: str) -> Response:
         return json_response(self.body, self.status, headers)
-
-
-def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """As ASCII, since a model's text may hold half of a surrogate pair."""
-    return Response(json.dumps(value), status, headers, "application/json")
 
 
 @dataclass
@@ -147,6 +115,11 @@ class Gate:
         return bytes(data)
 
 
+def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """As ASCII, since a model's text may hold half of a surrogate pair."""
+    return Response(json.dumps(value), status, headers, "application/json")
+
+
 def is_secret(given: str, secret: str) -> bool:
     """In a time that tells nothing of the secret, not even its length."""
     one, other = (hashlib.sha256(each.encode(errors="replace")).digest() for each in (given, secret))
@@ -177,7 +150,7 @@ def _check_type(headers: Headers) -> None:
 
 
 def _json_object(data: bytes) -> dict[str, Any]:
-    too_deep = Refusal(400, "too_deep", f"The body is nested over {MOST_DEPTH} levels deep. Flatten it.")
+    too_deep = Refusal(400, "too_deep", f"The body is nested over {_MOST_DEPTH} levels deep. Flatten it.")
     try:
         body = json.loads(data)
     except RecursionError:
@@ -187,10 +160,37 @@ def _json_object(data: bytes) -> dict[str, Any]:
     if not isinstance(body, dict):
         raise Refusal(400, "invalid_json", "The body must be a JSON object.")
     level: list[Any] = [body]
-    for _ in range(MOST_DEPTH):
+    for _ in range(_MOST_DEPTH):
         values = [value for each in level for value in (each.values() if isinstance(each, dict) else each)]
         if any(isinstance(value, float) and not math.isfinite(value) for value in values):
             raise Refusal(400, "invalid_json", "The body has NaN or an infinite number. Send finite ones.")
         if not (level := [value for value in values if isinstance(value, dict | list)]):
             return body
     raise too_deep
+
+
+def url_key_for(listener: socket.socket, key: str | None) -> str | None:
+    """A secret for the URL, where there is no key and the system cannot tell who connects."""
+    host, port = listener.getsockname()[:2]
+    on_wsl = "microsoft" in platform.release().lower()  # whose relay hides which user of Windows calls
+    if key is not None or (not on_wsl and is_ours((host, port), ("::" if ":" in host else "0.0.0.0", 0))):
+        return None
+    return secrets.token_hex(16)
+
+
+def is_ours(own: _Address, other: _Address) -> bool:
+    """Whether this process's user holds the TCP socket at `own` that is connected to `other`."""
+    if sys.platform != "linux":
+        return False
+    family = socket.AF_INET6 if ":" in own[0] else socket.AF_INET
+    ports = [port.to_bytes(2, "big") for _, port in (own, other)]
+    try:
+        hosts = [socket.inet_pton(family, host) for host, _ in (own, other)]
+        head = _QUESTION.size, _SOCK_DIAG_BY_FAMILY, _REQUEST, family, socket.IPPROTO_TCP, _ANY_STATE
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
+            kernel.send(_QUESTION.pack(*head, *ports, *hosts, _NO_COOKIE))
+            kind, port, user, inode = _ANSWER.unpack_from(kernel.recv(4096, socket.MSG_DONTWAIT))
+    except (OSError, struct.error):
+        return False
+    # A closed socket has no inode and reads as root's. For one that is gone, a listener may answer.
+    return bool(kind == _SOCK_DIAG_BY_FAMILY and inode and port == ports[1] and user == os.geteuid())

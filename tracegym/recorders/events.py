@@ -13,7 +13,7 @@ from pydantic import NonNegativeInt
 
 from tracegym.core.errors import InputError, warn
 from tracegym.core.noun import Noun
-from tracegym.core.readers.text import UNDECODED, decode_json, is_undecoded
+from tracegym.core.readers.text import UNDECODED, decode_json, is_undecoded, json_encoding
 from tracegym.core.trajectory import Step, ToolResult, Trajectory
 from tracegym.recorders import exact
 from tracegym.recorders.packing import MALFORMED, Packed, fault, sources, unpack_step
@@ -57,7 +57,7 @@ def append_lines(file: io.FileIO, lines: bytes) -> None:
 
 def encoding_of(start: bytes) -> str:
     """The encoding of a trace that begins with these four bytes."""
-    return json.detect_encoding(start).removesuffix("-sig")
+    return json_encoding(start).removesuffix("-sig")
 
 
 def read_events(path: Path, *, quiet: bool = False, holding: str = "") -> Iterator[tuple[int, Event]]:

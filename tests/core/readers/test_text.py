@@ -27,6 +27,7 @@ def test_unicode_is_read_with_or_without_a_mark_and_is_no_guess(encoding):
     for text in (
         *WESTERN,
         "task,score\n1,1\n",
+        "prompt,answer\n" + "この通信は安全ですか、それとも危険ですか,安全\n" * 30,
         "审核结果\ntask,answer\n1,良性\n",
         "task,answer\n1,Привет 🔍\n",
     ):
@@ -51,6 +52,10 @@ def test_what_is_no_text_is_refused(data):
 @pytest.mark.parametrize("encoding", UNICODE)
 def test_json_is_streamed_in_any_unicode(encoding):
     assert list(stream('{"名": "🔍"}\r\n[]\r'.encode(encoding))) == ['{"名": "🔍"}\n', "[]\n"]
+
+
+def test_the_zeros_that_a_crash_leaves_at_the_start_are_no_wide_encoding():
+    assert list(stream(bytes(8) + b"\n{}"))[1] == "{}"
 
 
 @pytest.mark.parametrize(

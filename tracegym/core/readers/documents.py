@@ -32,7 +32,7 @@ _NUMBER = r"[-+]?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?"
 _TAG = "tag:yaml.org,2002:"
 _NULL, _MERGE = _TAG + "null", _TAG + "merge"
 #: Text from a web page has these for spaces, and YAML takes them for letters.
-_NO_BREAK_SPACE = re.compile(r"(-|[\w -]+:)?\xa0")
+_NO_BREAK_SPACE = re.compile(r"\A(-|[\w -]+:)?\xa0|\n *\xa0")
 _RESPACE = "Type an ordinary space instead, or put quotes around the value."
 _QUOTE = "Put quotes around a value that has `: ` or ` #` in it, or begins with one of {[*&!@%`."
 
@@ -181,7 +181,9 @@ def _screen(name: str, text: str, events: Iterator[yaml.Event]) -> None:
             after = text[event.end_mark.index : event.end_mark.index + 3]
             if " " in event.value and re.fullmatch(" #[0-9]", after):  # as in "Look at ticket #42"
                 problem = f"all after {event.value[-40:]!r} would be a comment. {_QUOTE}"
-            elif _NO_BREAK_SPACE.match(event.value):
+            elif event.start_mark and _NO_BREAK_SPACE.search(
+                text[event.start_mark.index : event.end_mark.index]
+            ):
                 problem = f"{event.value[:40]!r} has a no-break space. {_RESPACE}"
         if problem:
             raise InputError(

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,12 +43,13 @@ def decode(name: str, data: bytes, save_as: str = "UTF-8 text") -> Decoded:
     )
     encoding = found["encoding"] or "utf-8"  # it names none if there are many control characters
     try:
-        # Some programs end a file with padding, or with DOS's end-of-file mark.
-        text = io.TextIOWrapper(io.BytesIO(data), encoding).read().lstrip("\ufeff").rstrip("\0\x1a")
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
     except UnicodeError as error:
         raise InputError(
             f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as {save_as}."
         ) from error
+    # Files that were joined have a mark each. Some programs end one with padding, or DOS's end-of-file mark.
+    text = re.sub("(?m)^\ufeff+", "", text).rstrip("\0\x1a")
     if (at := text.find("\0")) >= 0:
         line = text.count("\n", 0, at) + 1
         raise InputError(f"{name} is not text: line {line} has a NUL character. Save it as {save_as}.")
@@ -55,11 +57,16 @@ def decode(name: str, data: bytes, save_as: str = "UTF-8 text") -> Decoded:
 
 
 def decode_json(stream: io.BufferedReader) -> io.TextIOWrapper:
-    """JSON of any size, decoded as it is read. JSON is always Unicode, and its first four bytes say which.
+    """JSON of any size, decoded as it is read.
 
     A bad byte becomes an escape that `json` refuses, so it spoils its own record and no other.
     """
-    return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), "backslashreplace")
+    return io.TextIOWrapper(stream, json_encoding(stream.peek(4)[:4]), "backslashreplace")
+
+
+def json_encoding(start: bytes) -> str:
+    """JSON is always Unicode, and its first four bytes say which. So it needs none of chardet's models."""
+    return json.detect_encoding(start if any(start) else b"")  # a crash can leave zeros in place of a line
 
 
 def is_undecoded(error: Exception) -> bool:

@@ -8,6 +8,7 @@ import torch
 from perf.jobs import Ids, Script
 from tracegym import Message, Request, Step, TracegymError, Trajectory
 from tracegym.core.chat import ChatFormat
+from tracegym.core.protocols import Model
 from tracegym.core.trajectory import Tokens
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Prompter:
         return replies.pop()
 
 
-class Replay:
+class Replay(Model):
     """A model that answers from a script, with the log-probabilities that the policy gives those answers."""
 
     name = "replay"

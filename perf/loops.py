@@ -14,8 +14,8 @@ from tracegym import Environment, Message, Request, Sampling, Task
 from tracegym.core.benchmark import draw_tasks
 from tracegym.core.registry import registry
 from tracegym.core.specs import open_adapter, open_benchmark
-from tracegym.engine.sampler.model import load
 from tracegym.plugins.benchmarks.minictf.words import FLAG_WORDS
+from tracegym.plugins.models.hf import load
 from tracegym.rollouts.runner import Runner
 from tracegym.trainers.grpo import train
 from tracegym.trainers.policy import Policy

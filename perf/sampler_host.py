@@ -33,8 +33,9 @@ def milliseconds(context: int, rollouts: int) -> list[float]:
     import torch
 
     from tracegym.engine.networks import best_device
-    from tracegym.engine.sampler.generation import Generation, Rule
-    from tracegym.engine.sampler.tree_decoder import MAX_LOGITS, Drafter, TreeDecoder
+    from tracegym.engine.sampler.drafting import Drafter
+    from tracegym.engine.sampler.generation import Generation, SamplingRule
+    from tracegym.engine.sampler.tree_decoder import MAX_LOGITS, TreeDecoder
     from tracegym.engine.tree.cache import PrefixCache
 
     device, source = best_device(), random.Random(0)
@@ -49,7 +50,7 @@ def milliseconds(context: int, rollouts: int) -> list[float]:
     decoder = TreeDecoder(Stub(device=device), PrefixCache(1 << 21), Drafter(), kernel=kernel)
     prompts = [source.choices(range(50_000), k=context) for _ in range(_REPLIES // rollouts)]
     replies = [
-        Generation(prompt, 10_000, lambda _: False, Rule(1.0), random.Random(source.random()))
+        Generation(prompt, 10_000, lambda _: False, SamplingRule(1.0), random.Random(source.random()))
         for prompt in prompts
         for _ in range(rollouts)
     ]

@@ -16,7 +16,7 @@ from tracegym import InfraError, InputError, LimitError, Request, Sampling
 from tracegym.core.settings import SFTSettings
 from tracegym.engine import resources
 from tracegym.engine.sampler import tree_decoder
-from tracegym.engine.sampler.generation import Draw, Rule, choose
+from tracegym.engine.sampler.generation import Draw, SamplingRule, choose
 from tracegym.engine.sampler.model import HFModel
 from tracegym.engine.tree.trie import shared_length
 from tracegym.trainers.policy import Policy
@@ -225,7 +225,7 @@ def test_a_cache_too_small_for_the_batch_computes_more_and_stays_within_its_boun
         replies = [completions(tiny.ask(each, conversations, max_tokens=4)) for each in (small, large)]
         assert replies[0] == replies[1]
     assert small.tokens_computed > 1.5 * large.tokens_computed
-    assert len(small._engine._decoder._cache.trie) <= 1600 + 1024  # one pass may go beyond
+    assert len(small._scheduler._decoder._cache.trie) <= 1600 + 1024  # one pass may go beyond
 
 
 def test_rollouts_behind_a_prompt_that_fills_the_cache_still_run_together():
@@ -315,7 +315,9 @@ def test_a_hybrid_with_little_room_and_requests_at_any_time_samples_rightly(seed
 def test_a_draw_at_either_end_never_takes_a_token_that_has_no_chance(device):
     logits = torch.full((2, 1000), -torch.inf, device=device)
     logits[0, [300, 700]], logits[1, [5, 999]] = 0.0, 0.0
-    draws = [Draw(row, Rule(1.0), None, point) for row in (0, 1) for point in (0.0, 0.49, 0.51, 1 - 1e-16)]
+    draws = [
+        Draw(row, SamplingRule(1.0), None, point) for row in (0, 1) for point in (0.0, 0.49, 0.51, 1 - 1e-16)
+    ]
     assert [token for token, _ in choose(logits, draws)] == [300, 300, 700, 700, 5, 5, 999, 999]
     with pytest.raises(FloatingPointError, match="not finite"):
         choose(logits * torch.nan, draws)

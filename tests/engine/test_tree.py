@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from tests import tiny
 from tracegym.engine.tree import branching, chunks, delta, flash
 from tracegym.engine.tree.attention import TreeLayout
-from tracegym.engine.tree.cache import PrefixCache, Writer
+from tracegym.engine.tree.cache import CacheView, PrefixCache
 from tracegym.engine.tree.trie import Trie
 from tracegym.trainers.trees import Example, Tree
 
@@ -31,14 +31,14 @@ def forest(seed, prompt=1300):
 def replies(tree, seed):
     """As the sampler has them: the last few nodes of each path, and one prompt from its very start."""
     source = random.Random(seed)
-    runs = [(path, source.randrange(1, 3)) for path, added in tree.runs if added > 2]
-    runs.insert(len(runs) // 2, (tree.trie.insert([99] * 20), 20))
-    return runs
+    spans = [(path, source.randrange(1, 3)) for path, added in tree.spans if added > 2]
+    spans.insert(len(spans) // 2, (tree.trie.insert([99] * 20), 20))
+    return spans
 
 
-def visible(runs, nodes, window):
-    seen = torch.zeros(sum(count for _, count in runs), nodes, dtype=torch.bool)
-    depths = ((path, depth) for path, count in runs for depth in range(len(path) - count, len(path)))
+def visible(spans, nodes, window):
+    seen = torch.zeros(sum(count for _, count in spans), nodes, dtype=torch.bool)
+    depths = ((path, depth) for path, count in spans for depth in range(len(path) - count, len(path)))
     for row, (path, depth) in enumerate(depths):
         seen[row, path[max(0, depth + 1 - (window or nodes)) : depth + 1]] = True
     return seen
@@ -59,14 +59,14 @@ def pairs_of(part):
     return (keys >= ends[run][:, None]) & (keys <= last) & (keys >= last - back)
 
 
-def layout_of(tree, runs, device, kernel):
-    """With a cache, if the runs are not the whole tree."""
-    if runs is tree.runs:
-        return TreeLayout(runs, device, kernel)
+def layout_of(tree, spans, device, kernel):
+    """With a cache, if the spans are not the whole tree."""
+    if spans is tree.spans:
+        return TreeLayout(spans, device, kernel)
     cache = PrefixCache(len(tree.trie))
     cache.trie = tree.trie
-    nodes = torch.tensor([node for path, count in runs for node in path[-count:]], device=device)
-    return TreeLayout(runs, device, kernel, Writer(cache, nodes, {}, {}))
+    nodes = torch.tensor([node for path, count in spans for node in path[-count:]], device=device)
+    return TreeLayout(spans, device, kernel, CacheView(cache, nodes, {}, {}))
 
 
 @pytest.mark.parametrize("window", [None, 200])
@@ -77,11 +77,11 @@ def test_the_parts_join_each_token_to_each_of_its_ancestors_once(kernel, samplin
     overlapped = False
     for seed in range(3):
         tree = forest(seed)
-        runs = replies(tree, seed) if sampling else tree.runs
-        expected = visible(runs, len(tree.trie), window)
+        spans = replies(tree, seed) if sampling else tree.spans
+        expected = visible(spans, len(tree.trie), window)
         found, parts = (
             torch.zeros(expected.shape, dtype=torch.int8),
-            layout_of(tree, runs, CPU, kernel).parts(window),
+            layout_of(tree, spans, CPU, kernel).parts(window),
         )
         for part in parts:
             found[part.rows].index_add_(1, part.nodes, pairs_of(part).to(torch.int8))
@@ -109,14 +109,14 @@ def test_a_kernel_gives_the_outputs_and_gradients_of_plain_attention(
     for seed in range(3 if device == "cuda" else 1):
         tree = forest(seed, 1300 if device == "cuda" else 300)
         # Every other time one token each, for which FlashAttention has a way of its own.
-        runs = replies(tree, seed) if sampling else tree.runs
-        runs = [(path, 1) for path, _ in runs] if sampling and seed % 2 else runs
-        rows, layout = sum(count for _, count in runs), layout_of(tree, runs, torch.device(device), kernel)
+        spans = replies(tree, seed) if sampling else tree.spans
+        spans = [(path, 1) for path, _ in spans] if sampling and seed % 2 else spans
+        rows, layout = sum(count for _, count in spans), layout_of(tree, spans, torch.device(device), kernel)
         torch.manual_seed(seed)
         shapes = (6, rows), (2, len(tree.trie)), (2, len(tree.trie))
         given = [torch.randn(1, *each, size).to(device, dtype).requires_grad_() for each in shapes]
         query, key, value = (each.float().repeat_interleave(6 // each.shape[1], 1) for each in given)
-        hidden = ~visible(runs, len(tree.trie), window).to(device)
+        hidden = ~visible(spans, len(tree.trie), window).to(device)
         expected = ((query @ key.mT * 0.2).masked_fill(hidden, -torch.inf).softmax(-1) @ value).transpose(
             1, 2
         )
@@ -138,7 +138,7 @@ def test_a_kernel_gives_the_outputs_and_gradients_of_plain_attention(
 def test_attention_follows_the_paths_and_not_the_square_of_the_row():
     def pairs(branches):
         tree = Tree([Example([1] * 50 + [2 + at] * 200, [0]) for at in range(branches)])
-        return sum(block.hidden().numel() for block in TreeLayout(tree.runs, CPU).parts())
+        return sum(block.hidden().numel() for block in TreeLayout(tree.spans, CPU).parts())
 
     assert pairs(40) < 11 * pairs(4)
 
@@ -168,9 +168,9 @@ def test_each_branch_recurs_from_its_parents_state(seed, device, monkeypatch):
     monkeypatch.setattr(chunks, "SLAB_TOKENS", {"cpu": 200, "gpu": 200})
     layer, tree = delta_layer(device), forest(seed, 200)
     x = torch.randn(1, len(tree.trie), 32, device=device, requires_grad=True)
-    layout = TreeLayout(tree.runs, x.device)
+    layout = TreeLayout(tree.spans, x.device)
     found = layer(x, tree=layout)
-    expected = torch.cat([layer(x[:, path])[:, len(path) - added :] for path, added in tree.runs], 1)
+    expected = torch.cat([layer(x[:, path])[:, len(path) - added :] for path, added in tree.spans], 1)
     assert len(layout.chunks.slabs) > 2
     assert tiny.relative_error(found, expected) < 1e-5
     slope, inputs = torch.randn_like(found), [x, *layer.parameters()]
@@ -207,7 +207,7 @@ def test_trls_delta_kernels_give_the_same_outputs_and_are_used_only_where_they_t
     layer, tree = delta_layer("cuda", **sizes).bfloat16(), forest(0, 200)
     x, layout = (
         torch.randn(1, len(tree.trie), 32).to("cuda", torch.bfloat16),
-        TreeLayout(tree.runs, layer.A_log.device),
+        TreeLayout(tree.spans, layer.A_log.device),
     )
     with torch.no_grad():
         expected = layer(x, tree=layout)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tracegym.engine.rounding import narrowed
+from tracegym.engine.rounding import stochastic_round
 
 
 @cache
@@ -71,10 +71,8 @@ def product(
 
 def packed_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """`product` for a weight that suits oneDNN, kept in the order in which oneDNN reads it."""
-    packed, run = (
-        torch.ops.mkldnn._reorder_linear_weight(weight, 64),
-        torch.ops.mkldnn._linear_pointwise.default,
-    )
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 64)
+    run = torch.ops.mkldnn._linear_pointwise.default
     return lambda inputs: run(inputs, packed, bias, "none", [], "")
 
 
@@ -112,7 +110,7 @@ class FastLinear(nn.Linear):
             return None
         state = (dtype, weight.data_ptr(), weight._version)
         if self._cast is None or self._cast[0] != state:
-            self._cast = state, narrowed(weight, dtype)
+            self._cast = state, stochastic_round(weight, dtype)
         return self._cast[1], None if bias is None else bias.to(dtype)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -3,16 +3,15 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
-from tracegym.core.checkpoint import FILE, locate_model
+from tracegym.core.checkpoint import locate_model
 from tracegym.core.errors import InputError
-from tracegym.engine.rounding import narrowed
+from tracegym.engine.rounding import kept_in_fp32, needs_rounding, stochastic_round
 
 
 def best_device() -> torch.device:
@@ -37,11 +36,6 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if fast else torch.float32
 
 
-def needs_rounding(name: str, dtype: torch.dtype) -> bool:
-    """Whether it is a checkpoint of ours, which is in fp32, and is to be held in bf16."""
-    return dtype == torch.bfloat16 and (Path(name).expanduser() / FILE).is_file()
-
-
 @contextmanager
 def without_bars() -> Iterator[None]:
     """Hide transformers' bars for reading and writing weights, which would break into ours."""
@@ -50,6 +44,12 @@ def without_bars() -> Iterator[None]:
         yield
     finally:
         logging.set_tqdm_hook(previous)
+
+
+def empty_network(config: Any) -> Any:
+    """The architecture on the meta device, where it has shapes and takes no memory."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
 
 
 def load_weights(name: str, device: torch.device, dtype: torch.dtype, **options: Any) -> tuple[Any, Any]:
@@ -74,8 +74,9 @@ def load_weights(name: str, device: torch.device, dtype: torch.dtype, **options:
             f"Cannot load the model {name}. Check its spelling: give the id of a language model on "
             f"huggingface.co, a checkpoint folder, or a backend such as litellm:NAME. The cause: {cause}"
         ) from error
-    exact = getattr(network, "_keep_in_fp32_modules_strict", None) or ()
-    for key, weight in network.named_parameters() if rounding else ():
-        if not any(part in key for part in exact):
-            weight.data = narrowed(weight.to(device), dtype)
+    if rounding:
+        spared = kept_in_fp32(network)
+        for key, weight in network.named_parameters():
+            if not spared(key):
+                weight.data = stochastic_round(weight.to(device), dtype)
     return network.to(device).eval(), tokenizer

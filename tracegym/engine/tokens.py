@@ -23,6 +23,11 @@ class TokenModel(Model):
         self.context = context_of(config)
         self.constraints = Constraints(tokenizer, self.chat.stop_ids, config.get_text_config().vocab_size)
 
+    @property
+    def policy_version(self) -> int:
+        """Grows with each change of the weights that it samples from."""
+        return 0
+
     def within(self, context: int) -> Self:
         """The same model, with at most this many tokens in a call's prompt and reply."""
         shorter = copy.copy(self)
@@ -74,18 +79,18 @@ class TokenModel(Model):
         )
 
 
-def settle(request: Request, own: Any) -> Sampling:
+def resolve_sampling(request: Request, own: Any) -> Sampling:
     """The request's settings. One that gives no temperature takes those of `own`, a generation config."""
     sampling = request.sampling
-    settled: dict[str, Any] = {"seed": request.random_stream if sampling.seed is None else sampling.seed}
+    resolved: dict[str, Any] = {"seed": request.random_stream if sampling.seed is None else sampling.seed}
     if sampling.temperature is None:
-        settled["temperature"] = (own.temperature or 1.0) if own.do_sample else 0.0
+        resolved["temperature"] = (own.temperature or 1.0) if own.do_sample else 0.0
         if own.do_sample:
-            settled |= {"top_k": sampling.top_k or own.top_k, "top_p": sampling.top_p or own.top_p}
-    return sampling.model_copy(update=settled)
+            resolved |= {"top_k": sampling.top_k or own.top_k, "top_p": sampling.top_p or own.top_p}
+    return sampling.model_copy(update=resolved)
 
 
-def unheld(matcher: Any) -> LimitError:
+def grammar_failure(matcher: Any) -> LimitError:
     """For a grammar that gave up in the middle of a reply."""
     cause = matcher.get_error().strip().partition("\n")[0]
     return LimitError(f"The reply could not be held to its schema: {cause}")

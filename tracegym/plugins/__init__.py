@@ -22,8 +22,8 @@ def tracegym_benchmarks() -> Offers:
 @hookimpl
 def tracegym_models() -> Offers:
     return {
-        "hf": Lazy("tracegym.engine.sampler.model:load", "A Hugging Face model, in process.", "train"),
-        "vllm": Lazy("tracegym.engine.vllm.model:load", "A model on vLLM servers.", "train"),
+        "hf": Lazy("tracegym.plugins.models.hf:load", "A Hugging Face model, in process.", "train"),
+        "vllm": Lazy("tracegym.plugins.models.vllm:load", "A model on vLLM servers.", "train"),
         "litellm": Lazy("tracegym.plugins.models.litellm:LiteLLMModel", "A hosted model.", "litellm"),
         "expert": Lazy("tracegym.plugins.models.expert:Expert", "The benchmark's scripted solver."),
         "recorded": Lazy("tracegym.plugins.models.recorded:Recorded", "What a store's own runs answered."),

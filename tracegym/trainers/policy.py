@@ -18,9 +18,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tracegym.core.settings import DAggerSettings, GRPOSettings, SFTSettings, TrainSettings
 from tracegym.core.system.progress import note
-from tracegym.engine.networks import best_device, needs_rounding
+from tracegym.engine.networks import best_device
 from tracegym.engine.resources import Cores, free_bytes
+from tracegym.engine.rounding import needs_rounding
 from tracegym.engine.sampler.model import HFModel
+from tracegym.engine.tokens import TokenModel
 from tracegym.engine.tree.attention import Kernel, TreeLayout
 from tracegym.engine.tree.branching import best_kernel, use_delta_kernels
 from tracegym.trainers.network import budget
@@ -50,6 +52,8 @@ class Policy:
         self._reference: Any = None
         #: The PEFT wrapper, whose layers are put into `network` in place; None with full weights.
         self.lora: Any = None
+        #: What answers the episodes' requests: `model`, or the servers that are given its weights.
+        self.sampler: TokenModel = model
         #: Gives the weights to the server that samples. None where `model` does.
         self.publish: Callable[[], None] | None = None
         #: For a server on this GPU: inside the block, it has given up its memory.
@@ -233,7 +237,7 @@ class Policy:
         if self.model.cannot_branch:
             return {}
         device = self.network.device
-        layout = TreeLayout(tree.runs, device, self.kernel)
+        layout = TreeLayout(tree.spans, device, self.kernel)
         return {"position_ids": torch.tensor([tree.trie.depths], device=device), "tree": layout}
 
     def _masks(self, tree: Tree) -> Iterator[bytes | None]:

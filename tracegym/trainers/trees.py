@@ -33,7 +33,7 @@ class Tree:
         self.examples = examples
         self.trie = Trie()
         #: Paths from the root, each with the number of nodes at its end that it added.
-        self.runs: list[tuple[list[int], int]] = []
+        self.spans: list[tuple[list[int], int]] = []
         #: The node whose output predicts each completion token, and that token.
         self.sources: list[int] = []
         self.targets: list[int] = []
@@ -45,7 +45,7 @@ class Tree:
         for example in examples:
             before, shared = len(self.trie), shared_length(inputs, inputs := example.inputs)
             path = path[:shared] + self.trie.insert(inputs[shared:], path[shared - 1] if shared else ROOT)
-            self.runs.append((path, len(self.trie) - before))
+            self.spans.append((path, len(self.trie) - before))
             self.sources += path[len(example.prompt) - 1 :]
             self.targets += example.completion
 

@@ -16,7 +16,7 @@ from tracegym.core.settings import GRPOSettings
 from tracegym.core.specs import open_model
 from tracegym.engine.vllm.client import Server
 from tracegym.engine.vllm.probes import check_trains
-from tracegym.engine.vllm.publishing import _connect, parcels, publishing
+from tracegym.engine.vllm.publishing import _connect, buckets, publishing
 from tracegym.trainers.policy import Policy
 
 
@@ -58,7 +58,7 @@ def receivers(base, monkeypatch):
         monkeypatch.setattr(vllm_client, name, value, raising=False)
     connect = _connect
     monkeypatch.setattr("tracegym.engine.vllm.publishing._connect", lambda server, _: connect(server, "cuda"))
-    monkeypatch.setattr("tracegym.engine.vllm.publishing._PARCEL_BYTES", 1 << 16)
+    monkeypatch.setattr("tracegym.engine.vllm.publishing._BUCKET_BYTES", 1 << 16)
     monkeypatch.setenv("VLLM_API_KEY", "key")
     monkeypatch.delenv("VLLM_HOST_IP", raising=False)
     yield servers
@@ -101,4 +101,4 @@ def test_a_failing_route_is_not_taken_for_a_missing_flag(receivers):
 
 def test_full_weights_go_in_parcels_of_a_bounded_size():
     weights = [(str(at), torch.zeros(size)) for at, size in enumerate([1, 1, 9, 2, 1])]
-    assert [[name for name, _ in each] for each in parcels(weights, 8)] == [["0", "1"], ["2"], ["3"], ["4"]]
+    assert [[name for name, _ in each] for each in buckets(weights, 8)] == [["0", "1"], ["2"], ["3"], ["4"]]

@@ -16,7 +16,7 @@ from tracegym import InfraError, InputError, LimitError, Message, Request, Sampl
 from tracegym.core.specs import open_model
 from tracegym.core.trajectory import Usage
 from tracegym.core.wire import read_request
-from tracegym.plugins.models.litellm import retry_after
+from tracegym.plugins.models.throttle import retry_after
 
 HELLO = Request(messages=[Message(role="user", content="Hello")])
 TOOL = {
@@ -136,7 +136,7 @@ def test_a_silent_server_can_be_cancelled(serve):
 def patient(serve, monkeypatch):
     monkeypatch.setattr("tracegym.plugins.models.litellm.RETRY_DELAYS", (0.01, 0.01))
     monkeypatch.setattr("tracegym.plugins.models.litellm._PATIENCE", 10_000)
-    monkeypatch.setattr("tracegym.plugins.models.litellm._FIRST_PAUSE", 0.02)
+    monkeypatch.setattr("tracegym.plugins.models.throttle._FIRST_PAUSE", 0.02)
     return lambda script: serve(script, teacher_server)
 
 

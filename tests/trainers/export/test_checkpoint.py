@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from tests import tiny
 from tracegym import Checkpoint, InputError, TracegymWarning
 from tracegym.core.settings import SFTSettings
-from tracegym.engine.rounding import narrowed
+from tracegym.engine.rounding import stochastic_round
 from tracegym.trainers.export.hf import save
 from tracegym.trainers.network.loading import Types, load_model, types_for
 from tracegym.trainers.policy import Policy
@@ -47,7 +47,7 @@ def test_a_checkpoint_held_in_bf16_keeps_its_update_and_the_next_stage_saves_it_
     held = policy.network.model.layers[0].mlp.up_proj.weight.cpu()
     assert (weight.bfloat16() - base).mean() < 0.2e-5
     assert (held - base).mean().item() == pytest.approx(1e-5, rel=0.1)
-    assert torch.equal(held, narrowed(weight, torch.bfloat16))
+    assert torch.equal(held, stochastic_round(weight, torch.bfloat16))
     save(policy, Checkpoint(base_model="tiny"), tmp_path / "out")
     assert torch.equal(
         load_file(tmp_path / "out/model.safetensors")["model.layers.0.mlp.up_proj.weight"], weight

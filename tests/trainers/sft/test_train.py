@@ -68,7 +68,7 @@ def test_each_reasoning_turn_trains_in_the_context_it_was_sampled_in():
     tokenizer, chat = load("qwen3")
     trajectory = two_turns(reasoning=("FIRST", "SECOND"), between=[user("And?")])
     [tree] = pack(tokenise([trajectory], chat, 1000).groups[0], 1000)
-    paths = sorted(tokenizer.decode([tree.trie.tokens[node] for node in path]) for path, _ in tree.runs)
+    paths = sorted(tokenizer.decode([tree.trie.tokens[node] for node in path]) for path, _ in tree.spans)
     assert sorted(("FIRST" in path, "SECOND" in path) for path in paths) == [(False, True), (True, False)]
     assert all(word in tokenizer.decode(tree.targets) for word in ("FIRST", "SECOND"))
 

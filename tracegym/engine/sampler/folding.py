@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tracegym.engine.linear import FastLinear, packed_product, suits
-from tracegym.engine.rounding import narrowed
+from tracegym.engine.rounding import stochastic_round
 
 #: Folding makes a second copy of the weights, which is not worth the memory for a larger model.
 MAX_FOLDED_BYTES = 4 << 30
@@ -17,10 +17,12 @@ class _FoldedLinear(nn.Module):
     def __init__(self, layer: Any, dtype: torch.dtype) -> None:
         super().__init__()
         self.weight, self.bias, self._dtype = layer.weight, layer.bias, dtype
-        weight = narrowed(layer.weight.detach(), dtype)
+        weight = stochastic_round(layer.weight.detach(), dtype)
         for adapter in getattr(layer, "lora_A", ()):
             up, down = layer.lora_B[adapter].weight, layer.lora_A[adapter].weight
-            weight = narrowed(torch.addmm(weight.float(), up, down, alpha=layer.scaling[adapter]), dtype)
+            weight = stochastic_round(
+                torch.addmm(weight.float(), up, down, alpha=layer.scaling[adapter]), dtype
+            )
         self._product = packed_product(weight, None if self.bias is None else self.bias.to(dtype))
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -28,7 +30,10 @@ class _FoldedLinear(nn.Module):
 
 
 class _AdaptedLinear(nn.Module):
-    """PEFT's layer takes twice as many operations, and a pass of few tokens waits for each to be launched."""
+    """PEFT's layer takes twice as many operations, and a pass of few tokens waits for each to be launched.
+
+    `linear.product` adds in another order, and launches one more operation for a bias.
+    """
 
     def __init__(self, layer: Any) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ from tracegym.engine.constraints import tempered
 _BLOCK = 256
 
 
-class Rule(NamedTuple):
+class SamplingRule(NamedTuple):
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float | None = None
@@ -27,7 +27,7 @@ class Rule(NamedTuple):
 class Draw(NamedTuple):
     #: Of the logits.
     row: int
-    rule: Rule
+    rule: SamplingRule
     #: The tokens that a grammar allows.
     mask: bytes | None
     #: Uniform from 0 to 1. The token is the one at which the running sum of chances passes it.
@@ -37,7 +37,7 @@ class Draw(NamedTuple):
 def choose(logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]]:
     """A token for each draw, with its log-probability before top-k and top-p."""
     logits = logits.cpu() if logits.is_mps else logits  # it has no fp64
-    alike, found = defaultdict[Rule, list[int]](list), dict[int, tuple[int, float]]()
+    alike, found = defaultdict[SamplingRule, list[int]](list), dict[int, tuple[int, float]]()
     for at, draw in enumerate(draws):
         alike[draw.rule].append(at)
     for rule, places in alike.items():
@@ -47,7 +47,7 @@ def choose(logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]]:
     return [found[at] for at in range(len(draws))]
 
 
-def _choose(logits: Tensor, rule: Rule, draws: Sequence[Draw]) -> list[tuple[int, float]]:
+def _choose(logits: Tensor, rule: SamplingRule, draws: Sequence[Draw]) -> list[tuple[int, float]]:
     # Rollouts that are still identical share a row, and so the work of normalising it.
     distinct = {key: at for at, key in enumerate(dict.fromkeys((draw.row, draw.mask) for draw in draws))}
     numbers = [row for row, _ in distinct] + [distinct[draw.row, draw.mask] for draw in draws]
@@ -64,7 +64,7 @@ def _choose(logits: Tensor, rule: Rule, draws: Sequence[Draw]) -> list[tuple[int
     return list(zip(tokens.tolist(), logprobs[rows, tokens].tolist(), strict=True))
 
 
-def _likeliest(chances: Tensor, rule: Rule) -> tuple[Tensor, Tensor | None]:
+def _likeliest(chances: Tensor, rule: SamplingRule) -> tuple[Tensor, Tensor | None]:
     """The chances that top-k and top-p leave, and their tokens if they are no longer in order."""
     if not rule.top_k and (rule.top_p is None or rule.top_p >= 1):
         return chances, None
@@ -102,7 +102,7 @@ class Generation:
     max_tokens: int
     #: Whether the completion so far is a whole reply.
     is_complete: Callable[[list[int]], bool]
-    rule: Rule = field(default_factory=Rule)
+    rule: SamplingRule = field(default_factory=SamplingRule)
     stream: random.Random = field(default_factory=random.Random)
     #: Holds the reply to a grammar.
     matcher: LLMatcher | None = None

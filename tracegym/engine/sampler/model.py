@@ -12,31 +12,26 @@ from tracegym.core.errors import InputError
 from tracegym.core.trajectory import Request, Step
 from tracegym.engine.dimensions import Recurrence, heads_of, layer_config
 from tracegym.engine.linear import use_fast_linears
-from tracegym.engine.networks import best_device, compute_dtype, load_weights
 from tracegym.engine.norms import use_fast_norms
 from tracegym.engine.resources import free_bytes
 from tracegym.engine.sampler.capacity import Capacity, capacity_for
+from tracegym.engine.sampler.drafting import Drafter
 from tracegym.engine.sampler.folding import for_sampling
-from tracegym.engine.sampler.generation import Generation, Rule
+from tracegym.engine.sampler.generation import Generation, SamplingRule
 from tracegym.engine.sampler.padded_decoder import PaddedDecoder
-from tracegym.engine.sampler.scheduler import Decoder, Engine
-from tracegym.engine.sampler.tree_decoder import Drafter, TreeDecoder
-from tracegym.engine.tokens import TokenModel, settle, unheld
+from tracegym.engine.sampler.scheduler import Decoder, Scheduler
+from tracegym.engine.sampler.tree_decoder import TreeDecoder
+from tracegym.engine.tokens import TokenModel, grammar_failure, resolve_sampling
 from tracegym.engine.tree.branching import best_kernel, use_trees
 from tracegym.engine.tree.cache import PrefixCache
 from tracegym.engine.tree.delta import delta_layers
 
 
-def load(name: str) -> "HFModel":
-    """The `hf:` plugin."""
-    device = best_device()
-    return HFModel(*load_weights(name, device, compute_dtype(device)), name=f"hf:{name}")
-
-
 class HFModel(TokenModel):
     """Takes over the network, which trainers update in place inside `updating`.
 
-    On CPU, an fp32 network's layers multiply in `cpu_dtype`.
+    On CPU, an fp32 network's layers multiply in `cpu_dtype`. Sampling penalties are refused. On CUDA, a
+    network that cannot branch turns cuDNN's attention off for the whole process.
     """
 
     #: There is no server to lose, so a reply that outlasts an episode is the policy's doing.
@@ -64,34 +59,34 @@ class HFModel(TokenModel):
         self._cache_tokens = cache_tokens
         self._cpu_dtype = torch.float32 if self.cannot_branch else cpu_dtype
         self._drafter = Drafter() if drafting else None
-        self._engine = Engine(self._decoder, on_cpu=network.device.type == "cpu")
-        self.cores = self._engine.cores
+        self._scheduler = Scheduler(self._decoder, on_cpu=network.device.type == "cpu")
+        self.cores = self._scheduler.cores
 
     @property
     def tokens_computed(self) -> int:
         """How many tokens the sampler has put through the network."""
-        return self._engine.tokens_computed
+        return self._scheduler.tokens_computed
 
     @property
     def policy_version(self) -> int:
-        return self._engine.policy_version
+        return self._scheduler.policy_version
 
     @property
     def busy_seconds(self) -> float:
-        return self._engine.busy_seconds
+        return self._scheduler.busy_seconds
 
     def held_seconds(self) -> float:
         """For how long, in all, `updating` and `between_replies` have kept it from sampling."""
-        return self._engine.held_seconds()
+        return self._scheduler.held_seconds()
 
     def between_replies(self, patience: float) -> AbstractContextManager[None]:
         """Use the network inside this block, once all requests are answered or `patience` seconds are up."""
-        self._engine.wait_until_idle(patience)
-        return self._engine.held()
+        self._scheduler.wait_until_idle(patience)
+        return self._scheduler.held()
 
     def updating(self) -> AbstractContextManager[None]:
         """Change the weights inside this block. Sampling waits, then starts from an empty cache."""
-        return self._engine.paused()
+        return self._scheduler.paused()
 
     def forget(self) -> None:
         """Drop the cache and the drafts. What they hold moves the last bits of later logits."""
@@ -101,21 +96,21 @@ class HFModel(TokenModel):
     async def complete(self, request: Request) -> Step:
         started = time.time()
         _refuse_unsupported(request)
-        sampling = settle(request, self.network.generation_config)
+        sampling = resolve_sampling(request, self.network.generation_config)
         prompt, room = self._prompt(request)
         grammar = self.chat.grammar(request, prompt)
         generation = Generation(
             prompt,
             room,
             lambda ids: ids[-1] in self.chat.stop_ids or self._before_stop(ids, sampling.stop) is not None,
-            Rule(sampling.temperature or 0.0, sampling.top_k, sampling.top_p),
+            SamplingRule(sampling.temperature or 0.0, sampling.top_k, sampling.top_p),
             random.Random(sampling.seed),
             matcher=self.constraints.matcher(grammar) if grammar else None,
         )
-        self._engine.submit(generation)
+        self._scheduler.submit(generation)
         await asyncio.wrap_future(generation.done)
         if generation.matcher and generation.finish_reason == "error":
-            raise unheld(generation.matcher)
+            raise grammar_failure(generation.matcher)
         return self._step(
             request,
             sampling,

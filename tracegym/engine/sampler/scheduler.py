@@ -25,7 +25,7 @@ class Decoder(Protocol):
         """Make progress on at least one reply. Returns how many tokens were computed."""
 
 
-class Engine:
+class Scheduler:
     """Requests join and leave between forward passes. With its own thread it serves any event loop."""
 
     def __init__(self, make_decoder: Callable[[], Decoder], *, on_cpu: bool = False) -> None:

@@ -1,7 +1,5 @@
 """Advances many replies in one forward pass over their prefix tree."""
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count, groupby
 from typing import Any
@@ -10,79 +8,19 @@ import numpy as np
 import torch
 
 from tracegym.engine.sampler.capacity import least_tokens
+from tracegym.engine.sampler.drafting import Drafter, recent_text
 from tracegym.engine.sampler.generation import Generation, sample
 from tracegym.engine.tree.attention import Kernel, TreeLayout
-from tracegym.engine.tree.cache import PrefixCache, Writer
-from tracegym.engine.tree.paths import Run
+from tracegym.engine.tree.cache import CacheView, PrefixCache
+from tracegym.engine.tree.spans import Span
 from tracegym.engine.tree.trie import ROOT, Trie
 
-_ORDERS = (8, 4, 2)
-_LOOK_BACK = 512
-_MAX_REMEMBERED = 200_000
-#: Stands for "whatever followed the same two tokens earlier in this context".
-_COPY = "copy"
 #: Bounds on one pass, which keep its activations and logits small.
 MAX_TOKENS = {"cpu": 1024, "gpu": 4096}
 MAX_LOGITS = 384
 _MAX_DRAFT = 24
 #: Long conversations cost most to compute again, so the cache makes room for this many before it loses one.
 _LONG_ONES = 12
-
-
-def recent_text(tokens: Sequence[int], before: str = "") -> str:
-    """The last tokens with a character for each, which Python searches far faster than a list."""
-    return (before + "".join(map(chr, tokens[-_LOOK_BACK:])))[-_LOOK_BACK:]
-
-
-class Drafter:
-    """Tool calls repeat themselves, and file names and flags are copied, so n-grams guess much of a reply.
-
-    A guess only lets one forward pass cover several positions. Each token is still sampled from the
-    model, and the guess is dropped where the sample differs, so the distribution is unchanged.
-    """
-
-    def __init__(self) -> None:
-        #: How often each n-gram was seen in a reply, and how often each guess after it was right.
-        self._seen = Counter[str]()
-        self._right: defaultdict[str, dict[str, int]] = defaultdict(dict)
-
-    def learn(self, prompt: list[int], completion: list[int]) -> None:
-        if len(self._seen) > _MAX_REMEMBERED:
-            self._seen.clear()
-            self._right.clear()
-        text = recent_text(prompt)
-        for token in map(chr, completion):
-            guesses = [token, _COPY] if _copied(text) == token else [token]
-            for order in _ORDERS:
-                self._seen[key := text[-order:]] += 1
-                right = self._right[key]
-                for guess in guesses:
-                    right[guess] = right.get(guess, 0) + 1
-            text = text[1 - _LOOK_BACK :] + token
-
-    def draft(self, text: str, limit: int, least: float) -> list[int]:
-        """Up to `limit` tokens, for as long as the chance that all are right is at least `least`."""
-        guessed, chance = list[int](), 1.0
-        while len(guessed) < limit:
-            token, sure = self._guess(text)
-            if not token or (chance := chance * sure) < least:
-                break
-            guessed.append(ord(token))
-            text += token
-        return guessed
-
-    def _guess(self, text: str) -> tuple[str, float]:
-        for order in _ORDERS:
-            if seen := self._seen.get(key := text[-order:]):
-                right = self._right[key]
-                token = max(right, key=right.__getitem__)
-                return _copied(text) if token == _COPY else token, right[token] / (seen + 0.25)
-        return _copied(text), 0.75
-
-
-def _copied(text: str) -> str:
-    at = text.rfind(text[-2:], 0, len(text) - 1)
-    return text[at + 2] if at >= 0 else ""
 
 
 class _Reply:
@@ -121,9 +59,9 @@ class _Reply:
 
 @dataclass
 class _Pass:
-    #: The nodes to compute, and the runs that they make.
+    #: The nodes to compute, and the spans that they make.
     nodes: set[int] = field(default_factory=set)
-    runs: list[tuple[_Reply, Run]] = field(default_factory=list)
+    spans: list[tuple[_Reply, Span]] = field(default_factory=list)
     #: For each reply that reaches its end: the nodes of its last token and of the guesses after that.
     ends: dict[_Reply, list[int]] = field(default_factory=dict)
     wanted: set[int] = field(default_factory=set)
@@ -164,10 +102,8 @@ class TreeDecoder:
             if len(plan.nodes) < self._max_tokens and len(plan.wanted) < MAX_LOGITS:
                 self._plan(reply, plan, least)
         logits, rows = self._forward(plan), dict(zip(plan.wanted, count()))
-        following, tokens = (
-            [(reply.generation, nodes) for reply, nodes in plan.ends.items()],
-            self._cache.trie.tokens,
-        )
+        following = [(reply.generation, nodes) for reply, nodes in plan.ends.items()]
+        tokens = self._cache.trie.tokens
         while following:
             sample(logits, [(generation, rows[nodes[0]]) for generation, nodes in following])
             following = [
@@ -198,7 +134,7 @@ class TreeDecoder:
         for planned, alike in groupby(nodes, plan.nodes.__contains__):
             end += len(stretch := list(alike))
             if not planned:
-                plan.runs.append((reply, Run(reply.path[:end], len(stretch))))
+                plan.spans.append((reply, Span(reply.path[:end], len(stretch))))
                 plan.nodes.update(stretch)
         if real == known:
             plan.ends[reply] = nodes[known - 1 - start :]
@@ -220,8 +156,8 @@ class TreeDecoder:
             reply.placed -= 1
 
     def _forward(self, plan: _Pass) -> Any:
-        runs = [run for _, run in sorted(plan.runs, key=lambda pair: pair[0].order)]
-        trie, nodes = self._cache.trie, [node for path, length in runs for node in path.data[-length:]]
+        spans = [span for _, span in sorted(plan.spans, key=lambda pair: pair[0].order)]
+        trie, nodes = self._cache.trie, [node for path, length in spans for node in path.data[-length:]]
         rows = dict(zip(nodes, count()))
         numbers = [*nodes, *(each[node] for each in (trie.tokens, trie.depths) for node in nodes)]
         numbers += [rows[node] for node in plan.wanted]
@@ -230,10 +166,10 @@ class TreeDecoder:
             .to(self._device)
             .tensor_split([len(nodes), 2 * len(nodes), 3 * len(nodes)])
         )
-        writer = Writer.of(
+        writer = CacheView.of(
             self._cache, places, plan.read, [*dict.fromkeys(plan.forks + plan.tips)], plan.spent
         )
-        layout = TreeLayout(runs, self._device, self._kernel, writer)
+        layout = TreeLayout(spans, self._device, self._kernel, writer)
         given = {"input_ids": ids[None], "position_ids": depths[None], "logits_to_keep": wanted}
         return self._network(**given, use_cache=False, tree=layout).logits[0]
 

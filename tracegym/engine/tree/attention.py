@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tracegym.engine.tree import flash
 from tracegym.engine.tree.blocks import blocks
-from tracegym.engine.tree.cache import Writer
+from tracegym.engine.tree.cache import CacheView
 from tracegym.engine.tree.chunks import Chunks
-from tracegym.engine.tree.paths import Path, joined
+from tracegym.engine.tree.spans import Path, joined
 
 #: What computes attention. With cudnn, FlashAttention still does all but the long trunks.
 Kernel = Literal["blocks", "flash", "cudnn"]
@@ -33,19 +33,19 @@ class Part(Protocol):
 
 
 class TreeLayout:
-    """Which nodes each token of a row sees. Runs that share much of their path should be neighbours.
+    """Which nodes each token of a row sees. Spans that share much of their path should be neighbours.
 
     Without a cache, the row is the whole tree, in the order of its nodes.
     """
 
     def __init__(
         self,
-        runs: Iterable[tuple[Sequence[int] | Path, int]],
+        spans: Iterable[tuple[Sequence[int] | Path, int]],
         device: torch.device,
         kernel: Kernel = "blocks",
-        cache: Writer | None = None,
+        cache: CacheView | None = None,
     ) -> None:
-        self.runs, self.cache, self._device, self._kernel = joined(runs), cache, device, kernel
+        self.spans, self.cache, self._device, self._kernel = joined(spans), cache, device, kernel
         #: The window that each attention layer has asked for, and how many recurrent layers have asked.
         self.windows: list[int | None] = []
         self.recurrences = 0
@@ -71,18 +71,18 @@ class TreeLayout:
         if (key := (window, usual_heads)) not in self._parts:
             found: Iterable[Part]
             if self._kernel == "blocks" or not usual_heads:
-                found = blocks(self.runs, self._device, window)
+                found = blocks(self.spans, self._device, window)
             elif self.cache is None:
-                found = flash.for_training(self.runs, self._device, window, self._kernel == "cudnn")
+                found = flash.for_training(self.spans, self._device, window, self._kernel == "cudnn")
             else:
-                found = flash.for_sampling(self.runs, self._device, window)
+                found = flash.for_sampling(self.spans, self._device, window)
             self._parts[key] = list(found)
         return self._parts[key]
 
     @cached_property
     def chunks(self) -> Chunks:
         """For recurrent layers."""
-        return Chunks(self.runs, self._device, self.cache)
+        return Chunks(self.spans, self._device, self.cache)
 
 
 def _gathered(known: Tensor, part: Part, size: int) -> tuple[Tensor, Tensor]:

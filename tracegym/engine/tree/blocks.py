@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from tracegym.engine.tree.paths import Run, shared_depth
+from tracegym.engine.tree.spans import Span, shared_depth
 
 MAX_QUERIES = {"cpu": 256, "gpu": 512}
 #: What one more block costs, in query-key pairs.
@@ -19,15 +19,15 @@ _FEW_KEYS = 512
 
 
 class Block:
-    """`shared` says how many nodes each run has in common with the one before."""
+    """`shared` says how many nodes each span has in common with the one before."""
 
     def __init__(
-        self, rows: slice, runs: list[Run], shared: list[int], device: torch.device, window: int | None
+        self, rows: slice, spans: list[Span], shared: list[int], device: torch.device, window: int | None
     ) -> None:
-        self._runs, self._shared, self._window = runs, shared, window
+        self._spans, self._shared, self._window = spans, shared, window
         self.rows = rows
-        own = (run.path[depth:] for run, depth in zip(runs, shared, strict=True))
-        nodes = torch.from_numpy(np.concatenate([*own]) if len(runs) > 1 else runs[0].path)
+        own = (span.path[depth:] for span, depth in zip(spans, shared, strict=True))
+        nodes = torch.from_numpy(np.concatenate([*own]) if len(spans) > 1 else spans[0].path)
         self.nodes = nodes.to(device)
         self._masks: dict[int, Tensor] = {}
 
@@ -78,10 +78,10 @@ class Block:
 
     def hidden(self) -> Tensor:
         """For each query and node, whether the query cannot see it."""
-        device, ends = self.nodes.device, [len(run.path) for run in self._runs]
+        device, ends = self.nodes.device, [len(span.path) for span in self._spans]
         owner, depth = _spread(self._shared, ends, device)
-        asker, reach = _spread([run.start for run in self._runs], ends, device)
-        # How deep each run's path follows that of each run up to itself.
+        asker, reach = _spread([span.start for span in self._spans], ends, device)
+        # How deep each span's path follows that of each span up to itself.
         order = torch.arange(len(ends), device=device)
         later, shared = order[:, None] - order, torch.tensor(self._shared, device=device)[:, None]
         follows = torch.where(later > 0, shared, max(ends)).cummin(0).values * (later >= 0)
@@ -89,22 +89,22 @@ class Block:
         return hidden if self._window is None else hidden | (depth <= reach[:, None] - self._window)
 
 
-def blocks(runs: Sequence[Run], device: torch.device, window: int | None) -> Iterator[Block]:
-    """Runs share a block while that costs less than keeping them apart, so cost follows the tree's paths."""
+def blocks(spans: Sequence[Span], device: torch.device, window: int | None) -> Iterator[Block]:
+    """Spans share a block while that costs less than keeping them apart, so cost follows the tree's paths."""
     kind = "cpu" if device.type == "cpu" else "gpu"
     overhead, most = _CALL_COST[kind], MAX_QUERIES[kind]
-    pieces, shared = list[Run](), list[int]()
+    pieces, shared = list[Span](), list[int]()
     first = queries = keys = 0
-    for run in runs:
-        for start in range(run.start, len(run.path), most):
-            path = run.path[: start + most]
+    for span in spans:
+        for start in range(span.start, len(span.path), most):
+            path = span.path[: start + most]
             count, common = len(path) - start, shared_depth(path, pieces[-1].path) if pieces else 0
             apart = _cost(queries, keys) + _cost(count, len(path)) + overhead
             together = _cost(queries + count, keys + len(path) - common)
             if pieces and (queries + count > most or together > apart):
                 yield Block(slice(first, first + queries), pieces, shared, device, window)
                 first, pieces, shared, queries, keys, common = first + queries, [], [], 0, 0, 0
-            pieces.append(Run(path, count))
+            pieces.append(Span(path, count))
             shared.append(common)
             queries, keys = queries + count, keys + len(path) - common
     yield Block(slice(first, first + queries), pieces, shared, device, window)

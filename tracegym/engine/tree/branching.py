@@ -13,7 +13,7 @@ from tracegym.core.system.progress import note
 from tracegym.engine.dimensions import heads_of, layer_config
 from tracegym.engine.tree import delta
 from tracegym.engine.tree.attention import Kernel, TreeLayout
-from tracegym.engine.tree.cache import PrefixCache, Writer
+from tracegym.engine.tree.cache import CacheView, PrefixCache
 from tracegym.engine.tree.trie import Trie
 
 NAME = "tracegym_tree"
@@ -45,10 +45,8 @@ def _attend(
 
 def obstacle(network: Any) -> str | None:
     """Why it cannot branch, if that can be told without running it."""
-    kinds, hybrid = (
-        getattr(network.config.get_text_config(), "layer_types", None),
-        delta.delta_layers(network),
-    )
+    kinds = getattr(network.config.get_text_config(), "layer_types", None)
+    hybrid = delta.delta_layers(network)
     if others := set(kinds or ()) - _KINDS - ({"linear_attention"} if hybrid else set()):
         return f"it has {', '.join(sorted(others))} layers"
     # A hybrid says no on account of its recurrent layers.
@@ -98,7 +96,7 @@ def _probe(network: Any, tokens: list[int], positions: list[int], **extra: Any) 
 
 
 def best_kernel(network: Any, dtype: torch.dtype, *, cudnn: bool) -> Kernel:
-    """The fastest attention that works for this network's heads. cuDNN pays only in training."""
+    """A fused attention that works for this network's heads, if one does. Only training asks for cuDNN."""
     if network.device.type != "cuda" or dtype != torch.bfloat16:
         return "blocks"
     heads, groups, size = heads_of(layer_config(network.config.get_text_config(), 0))
@@ -111,14 +109,14 @@ def best_kernel(network: Any, dtype: torch.dtype, *, cudnn: bool) -> Kernel:
 @cache
 def kernel_works(kernel: Kernel, heads: int, groups: int, size: int, device: torch.device) -> bool:
     """In training, with a window, and as the sampler uses it: a token each, behind a long trunk."""
-    runs, trie = _forked(1100)
+    spans, trie = _forked(1100)
     shapes = [(1, count, len(trie), size) for count in (heads, groups, groups)]
 
     def attend(kernel: Kernel, *given: Tensor) -> Tensor:
         query, key, value = given
-        whole, cache = TreeLayout(runs, device, kernel), PrefixCache(len(trie))
-        cache.trie, ends = trie, torch.tensor([path[-1] for path, _ in runs], device=device)
-        tips = TreeLayout([(path, 1) for path, _ in runs], device, kernel, Writer(cache, ends, {}, {}))
+        whole, cache = TreeLayout(spans, device, kernel), PrefixCache(len(trie))
+        cache.trie, ends = trie, torch.tensor([path[-1] for path, _ in spans], device=device)
+        tips = TreeLayout([(path, 1) for path, _ in spans], device, kernel, CacheView(cache, ends, {}, {}))
         with torch.no_grad():
             cache.write(
                 torch.arange(len(trie), device=device), 0, torch.cat([key, value], 3)[0].transpose(0, 1)
@@ -140,10 +138,10 @@ def use_delta_kernels(network: Any, dtype: torch.dtype) -> None:
         or dtype != torch.bfloat16
     ):
         return
-    (runs, trie), layer = _forked(100), layers[0]
+    (spans, trie), layer = _forked(100), layers[0]
     widths = layer.conv_dim, layer.value_dim, layer.num_v_heads, layer.num_v_heads
     fast, plain = (
-        partial(way, layer, TreeLayout(runs, network.device)) for way in (delta.in_kernels, delta.in_chunks)
+        partial(way, layer, TreeLayout(spans, network.device)) for way in (delta.in_kernels, delta.in_chunks)
     )
     fused = _agrees("TRL's delta rule", fast, plain, [(len(trie), each) for each in widths], network.device)
     for each in layers:
@@ -152,8 +150,8 @@ def use_delta_kernels(network: Any, dtype: torch.dtype) -> None:
 
 def _forked(length: int) -> tuple[list[tuple[list[int], int]], Trie]:
     trie = Trie()
-    runs = [(trie.insert([0] * length + [1] * 70), length + 70), (trie.insert([0] * length + [2] * 90), 90)]
-    return runs, trie
+    spans = [(trie.insert([0] * length + [1] * 70), length + 70), (trie.insert([0] * length + [2] * 90), 90)]
+    return spans, trie
 
 
 def _agrees(

@@ -90,7 +90,7 @@ def _grown(old: Tensor, rows: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Writer:
+class CacheView:
     """The cache as one forward pass sees it. A layer reads all of its states before it writes any."""
 
     cache: PrefixCache
@@ -108,7 +108,7 @@ class Writer:
         read: Iterable[int],
         saved: Sequence[int],
         spent: Iterable[int],
-    ) -> "Writer":
+    ) -> "CacheView":
         reading = {node: cache.states[node] for node in read} | {ROOT: 0}
         return cls(cache, nodes, reading, cache.assign(saved, spent) if cache.slots else {})
 

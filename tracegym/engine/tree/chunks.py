@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tracegym.engine.tree.cache import Writer
-from tracegym.engine.tree.paths import Run
+from tracegym.engine.tree.cache import CacheView
+from tracegym.engine.tree.spans import Span
 from tracegym.engine.tree.trie import ROOT
 
 _SIZES = (64, 32, 16, 4, 1)
@@ -49,13 +49,13 @@ class _Chunk(NamedTuple):
 class Chunks:
     """All have `size` places, of which the last may be empty. They are in the order of their levels."""
 
-    def __init__(self, runs: Sequence[Run], device: torch.device, cache: Writer | None) -> None:
+    def __init__(self, spans: Sequence[Span], device: torch.device, cache: CacheView | None) -> None:
         self._tensor = tensor = partial(torch.tensor, dtype=torch.long, device=device)
         slots = cache.saving if cache else {}
-        self.segments = _segments(runs, {*slots})
+        self.segments = _segments(spans, {*slots})
         lengths = [len(each.nodes) for each in self.segments]
-        # A level is never divided, and may have a chunk of every run.
-        sizes = [each for each in _SIZES if each * len(runs) <= 2 * SLAB_TOKENS["gpu"]] or [1]
+        # A level is never divided, and may have a chunk of every span.
+        sizes = [each for each in _SIZES if each * len(spans) <= 2 * SLAB_TOKENS["gpu"]] or [1]
         self.size = min(sizes, key=lambda n: sum(-(-each // n) for each in lengths) * (n + _STATE_COST))
         self._made = made = _chunks(self.segments, self.size)
         self._order = order = sorted(range(len(made)), key=lambda at: made[at].level)
@@ -111,13 +111,13 @@ class Chunks:
         return self._windows[back]
 
 
-def _segments(runs: Sequence[Run], cuts: set[int]) -> list[Segment]:
-    """Runs are cut after each node that another run follows, and after `cuts`. Parents come first."""
-    parents = [int(run.path[run.start - 1]) if run.start else ROOT for run in runs]
+def _segments(spans: Sequence[Span], cuts: set[int]) -> list[Segment]:
+    """Spans are cut after each node that another span follows, and after `cuts`. Parents come first."""
+    parents = [int(span.path[span.start - 1]) if span.start else ROOT for span in spans]
     cuts.update(parents)
     segments, row = list[Segment](), 0
-    for run, parent in zip(runs, parents, strict=True):
-        nodes, start = run.path[run.start :].tolist(), 0
+    for span, parent in zip(spans, parents, strict=True):
+        nodes, start = span.path[span.start :].tolist(), 0
         for end, node in enumerate(nodes, 1):
             if node in cuts or end == len(nodes):
                 segments.append(Segment(row + start, nodes[start:end], parent))

@@ -1,6 +1,6 @@
 """Tree attention on CUDA in bf16, with the kernels that come with torch. Nothing is compiled or fetched.
 
-Each run attends to its own path. Where neighbouring runs have a long trunk in common, they attend to
+Each span attends to its own path. Where neighbouring spans have a long trunk in common, they attend to
 that together, and each only to the rest of its path. The operators are private, since the public ones
 do not give the normaliser with which two parts are joined. `branching.py` tries them before they are used.
 """
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tracegym.engine.tree.paths import Run, shared_depth
+from tracegym.engine.tree.spans import Span, shared_depth
 
 MAX_HEAD = 256
 #: Bounds the copy of keys and values that one call gathers. Their gradients are several times as wide.
@@ -26,17 +26,17 @@ _TILE = 512
 
 
 class Paths:
-    """One call of FlashAttention for several runs. Unless `causal`, a run's tokens lie below its path."""
+    """One call of FlashAttention for several spans. Unless `causal`, a span's tokens lie below its path."""
 
     def __init__(
-        self, first: int, runs: Sequence[Run], device: torch.device, window: int | None, causal: bool = True
+        self, first: int, spans: Sequence[Span], device: torch.device, window: int | None, causal: bool = True
     ) -> None:
-        queries, keys = [run.length for run in runs], [len(run.path) for run in runs]
+        queries, keys = [span.length for span in spans], [len(span.path) for span in spans]
         self.rows = slice(first, first + sum(queries))
         numbers = np.concatenate(
-            [[0, *accumulate(queries), 0, *accumulate(keys)], *(run.path for run in runs)], dtype=np.int32
+            [[0, *accumulate(queries), 0, *accumulate(keys)], *(span.path for span in spans)], dtype=np.int32
         )
-        *offsets, self.nodes = torch.from_numpy(numbers).to(device).split([len(runs) + 1] * 2 + [sum(keys)])
+        *offsets, self.nodes = torch.from_numpy(numbers).to(device).split([len(spans) + 1] * 2 + [sum(keys)])
         # Told of one query each, it would take heads for queries, and lay out its normaliser for those.
         self._shape = (*offsets, max(*queries, 2), max(keys), 0.0, causal)
         self._window = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
@@ -57,7 +57,7 @@ class Paths:
 
 
 class Trunk:
-    """One call of cuDNN, which on Hopper is twice as fast. The rows begin at the depth `start`."""
+    """One call of cuDNN's attention for a long trunk. The rows begin at the depth `start`."""
 
     def __init__(self, first: int, count: int, start: int, trunk: Any, device: torch.device) -> None:
         self.rows, self.nodes = slice(first, first + count), torch.from_numpy(trunk).to(device)
@@ -97,66 +97,71 @@ def _batch(rows: Tensor) -> Tensor:
 
 class _Group(NamedTuple):
     first: int
-    runs: list[Run]
+    spans: list[Span]
     #: How many nodes all of their paths have in common.
     trunk: int
 
 
 def for_training(
-    runs: Sequence[Run], device: torch.device, window: int | None, cudnn: bool
+    spans: Sequence[Span], device: torch.device, window: int | None, cudnn: bool
 ) -> Iterator[Paths | Trunk]:
-    """Needs runs in depth-first order, so that only the first of a group can begin inside its trunk."""
+    """Needs spans in depth-first order, so that only the first of a group can begin inside its trunk."""
     paths = partial(_paths, device=device, most=MAX_KEYS // _TRAINING_SHARE)
-    groups = _groups(runs, [len(run.path) for run in runs]) if cudnn and window is None else None
-    for long, alike in groupby(groups or [_Group(0, [*runs], 0)], lambda group: group.trunk >= _MIN_TRUNK):
+    groups = _groups(spans, [len(span.path) for span in spans]) if cudnn and window is None else None
+    for long, alike in groupby(groups or [_Group(0, [*spans], 0)], lambda group: group.trunk >= _MIN_TRUNK):
         if not long:
             short = list(alike)
-            yield from paths(short[0].first, [run for group in short for run in group.runs], window)
+            yield from paths(short[0].first, [span for group in short for span in group.spans], window)
             continue
         for first, members, common in alike:
-            depth, count = common - common % _TILE, sum(run.length for run in members)
-            rest = [Run(path[depth:], min(length, len(path) - depth)) for path, length in members]
-            below = first + count - sum(run.length for run in rest)
-            yield from paths(below, [run for run in rest if run.length], None)
+            depth, count = common - common % _TILE, sum(span.length for span in members)
+            rest = [Span(path[depth:], min(length, len(path) - depth)) for path, length in members]
+            below = first + count - sum(span.length for span in rest)
+            yield from paths(below, [span for span in rest if span.length], None)
             yield Trunk(first, count, members[0].start, members[0].path[:depth], device)
 
 
-def for_sampling(runs: Sequence[Run], device: torch.device, window: int | None) -> Iterator[Paths]:
+def for_sampling(spans: Sequence[Span], device: torch.device, window: int | None) -> Iterator[Paths]:
     """All trunks go into one call, since a pass of few tokens waits for the host to launch each."""
     paths = partial(_paths, device=device, most=MAX_KEYS)
-    groups = _groups(runs, [run.start for run in runs])
-    if window is not None or len(groups) == len(runs):
-        yield from paths(0, runs, window)
+    groups = _groups(spans, [span.start for span in spans])
+    if window is not None or len(groups) == len(spans):
+        yield from paths(0, spans, window)
         return
-    rest = [Run(path[group.trunk :], length) for group in groups for path, length in group.runs]
+    rest = [Span(path[group.trunk :], length) for group in groups for path, length in group.spans]
     yield from paths(0, rest, None)
     for has_trunk, alike in groupby(groups, lambda group: group.trunk > 0):
         if has_trunk and (some := list(alike)):
-            trunks = [Run(g.runs[0].path[: g.trunk], sum(run.length for run in g.runs)) for g in some]
+            trunks = [Span(g.spans[0].path[: g.trunk], sum(span.length for span in g.spans)) for g in some]
             yield from paths(some[0].first, trunks, None, causal=False)
 
 
-def _groups(runs: Sequence[Run], limits: Sequence[int]) -> list[_Group]:
-    """A run joins its neighbours if their trunk stays long, and serves no fewer query-key pairs."""
+def _groups(spans: Sequence[Span], limits: Sequence[int]) -> list[_Group]:
+    """A span joins its neighbours if their trunk stays long, and serves no fewer query-key pairs."""
     groups, row = list[_Group](), 0
-    for run, limit in zip(runs, limits, strict=True):
-        first, members, trunk = groups[-1] if groups else _Group(0, [run], 0)
-        common = min(limit, shared_depth(members[0].path[:trunk], run.path))
+    for span, limit in zip(spans, limits, strict=True):
+        first, members, trunk = groups[-1] if groups else _Group(0, [span], 0)
+        common = min(limit, shared_depth(members[0].path[:trunk], span.path))
         if common >= _MIN_TRUNK and (not members[1:] or common * (len(members) + 1) >= trunk * len(members)):
-            members.append(run)
+            members.append(span)
             groups[-1] = _Group(first, members, common)
         else:
-            groups.append(_Group(row, [run], limit))
-        row += run.length
+            groups.append(_Group(row, [span], limit))
+        row += span.length
     return groups
 
 
 def _paths(
-    first: int, runs: Sequence[Run], window: int | None, device: torch.device, most: int, causal: bool = True
+    first: int,
+    spans: Sequence[Span],
+    window: int | None,
+    device: torch.device,
+    most: int,
+    causal: bool = True,
 ) -> Iterator[Paths]:
     start = keys = 0
-    for end, run in enumerate(runs, 1):
-        keys += len(run.path)
-        if end == len(runs) or keys + len(runs[end].path) > most:
-            yield (part := Paths(first, runs[start:end], device, window, causal))
+    for end, span in enumerate(spans, 1):
+        keys += len(span.path)
+        if end == len(spans) or keys + len(spans[end].path) > most:
+            yield (part := Paths(first, spans[start:end], device, window, causal))
             first, start, keys = part.rows.stop, end, 0

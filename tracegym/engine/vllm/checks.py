@@ -1,22 +1,16 @@
 """Refuses `vllm` settings that cannot work, before any weights are loaded."""
 
-import shlex
-import shutil
-from pathlib import Path
-
 from tracegym.core.errors import InputError
 from tracegym.core.registry import registry
-from tracegym.core.settings import RoundSettings
-from tracegym.engine.vllm.addresses import KEY_VARIABLE, read_urls
-from tracegym.pipeline.agents import AgentSettings
+from tracegym.core.settings import GRPOSettings, RoundSettings, SamplerSettings
+from tracegym.engine.vllm.settings import command_words, program_of, read_urls, served_rank
 
 START = "start"
-_SECRETS = {"--api-key": KEY_VARIABLE, "--hf-token": "HF_TOKEN"}
 
 
-def check_settings(settings: AgentSettings, training: RoundSettings | None = None) -> None:
+def check_settings(settings: SamplerSettings, training: RoundSettings | None = None) -> None:
     """What is wrong on any machine."""
-    command_words(settings)
+    command_words(settings.vllm_command)
     if settings.vllm not in (None, START):
         if "/" not in settings.vllm and "@" not in settings.vllm:
             raise InputError(
@@ -25,7 +19,7 @@ def check_settings(settings: AgentSettings, training: RoundSettings | None = Non
         read_urls(settings.vllm)
     if training is None:
         return
-    overlapping = getattr(training, "overlap", None) == "on"
+    overlapping = isinstance(training, GRPOSettings) and training.overlap == "on"
     if settings.vllm is None:
         if overlapping and settings.ray:
             raise InputError(
@@ -52,48 +46,29 @@ def check_settings(settings: AgentSettings, training: RoundSettings | None = Non
         )
 
 
-def check_machine(name: str, settings: AgentSettings, training: RoundSettings | None = None) -> None:
-    """What is wrong here: no such program, too few GPUs, or a server that is not as it must be."""
+def check_machine(
+    name: str, settings: SamplerSettings, training: RoundSettings | None = None, max_tokens: int = 0
+) -> None:
+    """What is wrong here: no such program, too few GPUs, or a server that is not as it must be.
+
+    A server for training must have room for more than the `max_tokens` of a reply.
+    """
     registry().load("model", "vllm")  # names the extra to install
     from tracegym.engine.vllm.client import Server
     from tracegym.engine.vllm.launch import devices_for
-    from tracegym.engine.vllm.probes import check_serves, check_trains, served_rank
+    from tracegym.engine.vllm.probes import check_serves, check_trains
 
     if settings.vllm == START:
-        program_of(command_words(settings))
+        program_of(command_words(settings.vllm_command))
         devices_for(settings, training)
     else:
         for server in map(Server, read_urls(settings.vllm or "")):
             check_serves(server, name, settings.context)
             if training:
-                check_trains(server, training.lora_rank, settings.max_tokens)
+                check_trains(server, training.lora_rank, max_tokens)
     if training and training.lora_rank:
         served_rank(training.lora_rank)
     elif training:
         from tracegym.engine.vllm.publishing import check_can_send
 
         check_can_send()
-
-
-def command_words(settings: AgentSettings) -> list[str]:
-    try:
-        words = shlex.split(settings.vllm_command)
-    except ValueError as error:
-        raise InputError(f"vllm_command cannot be read: {error}. Check its quotes.") from error
-    if not words or "\0" in settings.vllm_command:
-        raise InputError("vllm_command names no program. Write it as: vllm serve")
-    for word in words:
-        if variable := _SECRETS.get(word.partition("=")[0].replace("_", "-")):
-            raise InputError(
-                f"vllm_command is stored with the run, so it may hold no key. Put the key in {variable}."
-            )
-    return words
-
-
-def program_of(words: list[str]) -> str:
-    if not (found := shutil.which(Path(words[0]).expanduser() if words[0].startswith("~/") else words[0])):
-        raise InputError(
-            f"There is no program {words[0]!r} to start vLLM with. Install vLLM in an environment of its "
-            "own, and name its program, as in vllm_command: /opt/vllm/bin/vllm serve"
-        )
-    return str(found)

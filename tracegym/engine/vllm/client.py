@@ -4,6 +4,7 @@ import asyncio
 import gc
 import itertools
 import os
+import socket
 import threading
 import time
 from collections import OrderedDict
@@ -19,7 +20,7 @@ import torch
 
 from tracegym.core.errors import InfraError, InputError, LimitError, describe
 from tracegym.core.system.threads import wait
-from tracegym.engine.vllm.addresses import KEY_VARIABLE
+from tracegym.engine.vllm.settings import KEY_VARIABLE
 
 #: A reply comes whole, after its wait in the server's queue. An episode has its own, shorter limit.
 _TIMEOUT = httpx2.Timeout(3600, connect=10)
@@ -31,7 +32,7 @@ _GLANCE = 0.05
 _MOST_HOMES = 1 << 14
 
 
-class Answer(NamedTuple):
+class Response(NamedTuple):
     status: int
     #: The JSON object, or an empty one.
     body: dict[str, Any]
@@ -61,8 +62,8 @@ class Server:
 
     async def call(
         self, path: str, body: dict[str, Any] | None = None, timeout: float | None = None
-    ) -> Answer:
-        """GET, or POST with a body. Raises InfraError if no answer comes."""
+    ) -> Response:
+        """GET, or POST with a body. Raises InfraError if no response comes."""
         # A client for each call: a pooled connection belongs to one event loop.
         async with httpx2.AsyncClient(
             headers=self.headers,
@@ -71,17 +72,17 @@ class Server:
             trust_env=not self.local,
         ) as client:
             try:
-                response = await client.request("GET" if body is None else "POST", self.url + path, json=body)
+                raw = await client.request("GET" if body is None else "POST", self.url + path, json=body)
             except httpx2.HTTPError as error:
                 raise InfraError(f"The {self} cannot be reached ({describe(error)}).") from error
         try:
-            found = response.json()
+            found = raw.json()
         except ValueError:
             found = None
         found = found if isinstance(found, dict) else {}
-        text = "" if response.is_success else " ".join(str(_message(found) or response.text).split())
-        return Answer(
-            response.status_code, found, (text.replace(self._key, "[key]") if self._key else text)[:600]
+        text = "" if raw.is_success else " ".join(str(_message(found) or raw.text).split())
+        return Response(
+            raw.status_code, found, (text.replace(self._key, "[key]") if self._key else text)[:600]
         )
 
     @contextmanager
@@ -94,17 +95,23 @@ class Server:
         self._switch("/wake_up")
 
     def _switch(self, path: str) -> None:
-        if (answer := wait(self.call(path, {}, 600))).status != 200:
+        if (response := wait(self.call(path, {}, 600))).status != 200:
             raise InfraError(
-                f"The {self} failed at {path} (status {answer.status}: {answer.text}). "
+                f"The {self} failed at {path} (status {response.status}: {response.text}). "
                 "If it lacked memory, lower vllm_memory."
             )
 
-    async def load_adapter(self, name: str, path: str) -> Answer:
+    async def load_adapter(self, name: str, path: str) -> Response:
         return await self.call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path}, 600)
 
-    async def unload_adapter(self, name: str) -> Answer:
+    async def unload_adapter(self, name: str) -> Response:
         return await self.call("/v1/unload_lora_adapter", {"lora_name": name}, 30)
+
+
+def free_port() -> int:
+    with socket.socket() as spare:
+        spare.bind(("127.0.0.1", 0))
+        return int(spare.getsockname()[1])
 
 
 def _message(body: dict[str, Any]) -> object:
@@ -192,13 +199,13 @@ class Pool:
             with self._lock:
                 self._answering.remove(weights)
 
-    async def _ask(self, server: Server, weights: Weights, body: dict[str, Any]) -> Answer:
+    async def _ask(self, server: Server, weights: Weights, body: dict[str, Any]) -> Response:
         body = body | {"model": weights.adapter or self.models[server]}
-        answer = await server.call("/v1/completions", body)
-        if answer.status == 404 and weights.adapter:  # it was restarted, or was away at the last update
+        response = await server.call("/v1/completions", body)
+        if response.status == 404 and weights.adapter:  # it was restarted, or was away at the last update
             await server.load_adapter(weights.adapter, weights.path)
-            answer = await server.call("/v1/completions", body)
-        return answer
+            response = await server.call("/v1/completions", body)
+        return response
 
     def _order(self, home: Hashable) -> list[Server]:
         """Its own server first. A new home, or one whose server has failed, takes the next in turn."""
@@ -213,13 +220,15 @@ class Pool:
             return list(dict.fromkeys([self._homes[home], *well, *self.servers]))
 
 
-def choice_of(server: Server, answer: Answer) -> dict[str, Any]:
-    """The reply in an answer of `/v1/completions`. An InfraError is worth another try."""
-    if answer.status in (400, 422):
-        if any(words in answer.text for words in ("maximum context length", "maximum model length")):
-            raise LimitError(f"The prompt does not fit the {server}: {answer.text}")
-        raise InputError(f"The {server} refused the request: {answer.text}")
-    match answer.body:
-        case {"choices": [{"finish_reason": "stop" | "length"} as choice]} if answer.status == 200:
+def choice_of(server: Server, response: Response) -> dict[str, Any]:
+    """The reply in a response of `/v1/completions`. An InfraError is worth another try."""
+    if response.status in (400, 422):
+        if any(words in response.text for words in ("maximum context length", "maximum model length")):
+            raise LimitError(f"The prompt does not fit the {server}: {response.text}")
+        raise InputError(f"The {server} refused the request: {response.text}")
+    match response.body:
+        case {"choices": [{"finish_reason": "stop" | "length"} as choice]} if response.status == 200:
             return dict(choice)
-    raise InfraError(f"The {server} gave no reply (status {answer.status}: {answer.text or 'cut short'}).")
+    raise InfraError(
+        f"The {server} gave no reply (status {response.status}: {response.text or 'cut short'})."
+    )

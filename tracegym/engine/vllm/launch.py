@@ -17,7 +17,6 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM
 
 from tracegym.core.errors import InfraError, InputError
 from tracegym.core.settings import RoundSettings, SamplerSettings
@@ -26,11 +25,11 @@ from tracegym.core.system.launcher import launched
 from tracegym.core.system.progress import note
 from tracegym.core.system.threads import wait
 from tracegym.engine.dimensions import context_of
-from tracegym.engine.vllm.addresses import KEY_VARIABLE
-from tracegym.engine.vllm.checks import command_words, program_of
-from tracegym.engine.vllm.client import Server
+from tracegym.engine.networks import empty_network
+from tracegym.engine.vllm.client import Server, free_port
 from tracegym.engine.vllm.model import read_model
-from tracegym.engine.vllm.probes import WEIGHT_TRANSFER, served_rank
+from tracegym.engine.vllm.probes import WEIGHT_TRANSFER
+from tracegym.engine.vllm.settings import KEY_VARIABLE, command_words, program_of, served_rank
 
 #: With these, the server would take itself for one of the trainer's ranks.
 _OF_RANKS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "ROLE_RANK")
@@ -59,27 +58,8 @@ class Launch:
 
 
 def launch_for(name: str, weights: str, settings: SamplerSettings, training: RoundSettings | None) -> Launch:
-    config = read_model(name)[1]
-    alone = bool(torch.cuda.device_count()) and not training
-    memory = memory_share(settings, _weights_share(config) if alone else 0.0)
-    flags = ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
-    flags += ["--structured-outputs-config.backend", "guidance", "--gpu-memory-utilization", str(memory)]
-    flags += ["--tensor-parallel-size", str(settings.vllm_gpus or 1)]
-    # Its own default is up to 1,024, and a hybrid model does not start without a recurrent state for each.
-    flags += ["--max-num-seqs", str(settings.concurrency)]
-    if settings.context:
-        flags += ["--max-model-len", str(min(settings.context, context_of(config)))]
-    if config.get_text_config() is not config:
-        flags.append("--language-model-only")
-    variables = {
-        key: value
-        for key, value in os.environ.items()
-        if key not in _OF_RANKS and not key.startswith(_OF_RENDEZVOUS)
-    }
-    variables |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    if sys.platform == "linux":  # or its workers would listen on the address of the host's name
-        variables["GLOO_SOCKET_IFNAME"] = "lo"
-    variables[KEY_VARIABLE] = secrets.token_urlsafe(24)  # other users of the machine can reach loopback
+    """How to start a server of the model `name`, which reads its weights from the folder `weights`."""
+    flags, variables = _model_flags(read_model(name)[1], settings, training), _private_environment()
     if devices := devices_for(settings, training):
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
     if training and devices and not settings.vllm_gpus:
@@ -91,16 +71,42 @@ def launch_for(name: str, weights: str, settings: SamplerSettings, training: Rou
     elif training:
         flags += ["--weight-transfer-config", WEIGHT_TRANSFER]
         variables["VLLM_SERVER_DEV_MODE"] = "1"
-    with socket.socket() as spare:
-        spare.bind(("127.0.0.1", 0))
-        port = spare.getsockname()[1]
-    words = command_words(settings)
+    words, port = command_words(settings.vllm_command), free_port()
     at = words.index("serve", 1) + 1 if "serve" in words[1:] else len(words)
     # The last of a repeated flag holds: the user's win over ours, except for the address.
     words = [program_of(words), *words[1:at], weights, *flags, *words[at:]]
     # Its environment is not activated, and it builds kernels with the ninja there.
     variables["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(words[0]).absolute().parent)])
     return Launch([*words, "--host", "127.0.0.1", "--port", str(port)], f"http://127.0.0.1:{port}", variables)
+
+
+def _model_flags(config: Any, settings: SamplerSettings, training: RoundSettings | None) -> list[str]:
+    alone = bool(torch.cuda.device_count()) and not training
+    memory = memory_share(settings, _weights_share(config) if alone else 0.0)
+    flags = ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
+    flags += ["--structured-outputs-config.backend", "guidance", "--gpu-memory-utilization", str(memory)]
+    flags += ["--tensor-parallel-size", str(settings.vllm_gpus or 1)]
+    # Its own default is up to 1,024, and a hybrid model does not start without a recurrent state for each.
+    flags += ["--max-num-seqs", str(settings.concurrency)]
+    if settings.context:
+        flags += ["--max-model-len", str(min(settings.context, context_of(config)))]
+    if config.get_text_config() is not config:
+        flags.append("--language-model-only")
+    return flags
+
+
+def _private_environment() -> dict[str, str]:
+    """For a server that reports to nobody, listens on loopback alone and wants a key."""
+    variables = {
+        key: value
+        for key, value in os.environ.items()
+        if key not in _OF_RANKS and not key.startswith(_OF_RENDEZVOUS)
+    }
+    variables |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    if sys.platform == "linux":  # or its workers would listen on the address of the host's name
+        variables["GLOO_SOCKET_IFNAME"] = "lo"
+    variables[KEY_VARIABLE] = secrets.token_urlsafe(24)  # other users of the machine can reach loopback
+    return variables
 
 
 def memory_share(settings: SamplerSettings, weights_share: float) -> float:
@@ -110,8 +116,7 @@ def memory_share(settings: SamplerSettings, weights_share: float) -> float:
 
 def _weights_share(config: Any) -> float:
     """The share of a GPU that the model's weights take in bf16."""
-    with torch.device("meta"):
-        parameters: int = AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
+    parameters: int = empty_network(config).num_parameters()
     return 2 * parameters / int(torch.cuda.get_device_properties(0).total_memory)
 
 

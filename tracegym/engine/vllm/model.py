@@ -1,50 +1,24 @@
 """Answers requests with vLLM servers: token ids go in, and token ids come out."""
 
 from collections.abc import Hashable, Sequence
-from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from tracegym.core.checkpoint import locate_model
 from tracegym.core.errors import InputError
-from tracegym.core.hashing import value_hash, weights_hash
 from tracegym.core.trajectory import Request, Sampling, Step
-from tracegym.engine.tokens import TokenModel, settle
+from tracegym.engine.tokens import TokenModel, resolve_sampling
 from tracegym.engine.vllm import probes
-from tracegym.engine.vllm.addresses import read_urls
 from tracegym.engine.vllm.client import Pool, Server
 
 
-def load(spec: str) -> "VLLMModel":
-    """The `vllm:` plugin: URL[,URL...][,tokenizer=ID_OR_FOLDER]."""
-    urls, _, source = spec.partition(",tokenizer=")
-    servers = [Server(url) for url in read_urls(urls)]
-    served = [probes.card_of(server).source for server in servers]
-    if len(set(served)) > 1:
-        raise InputError(
-            f"The servers have different models: {', '.join(served)}. Start each on the same one."
-        )
-    try:
-        model = VLLMModel(servers, source or served[0], f"vllm:{urls}")
-    except _Unreadable as error:
-        raise InputError(f"{error} Name a copy of it, as in vllm:{urls},tokenizer=ID_OR_FOLDER.") from error
-    folder = Path(served[0])
-    model.fingerprint = value_hash(
-        served[0], folder.is_dir() and weights_hash(folder), model.chat.fingerprint
-    )
-    return model
-
-
-class _Unreadable(InputError):
+class UnreadableModel(InputError):
     """The model's small files are not to be had here."""
 
 
 class VLLMModel(TokenModel):
     """`source` is the id or folder with the model's tokenizer and configs. Its weights are not read."""
-
-    #: Tells a resumed run whether the servers still have the same model.
-    fingerprint: str | None = None
 
     def __init__(self, servers: Sequence[Server], source: str, name: str) -> None:
         tokenizer, self.config, self._generation = read_model(source)
@@ -66,7 +40,7 @@ class VLLMModel(TokenModel):
             raise InputError(
                 "The vllm: backend cannot honour max_tokens below 1. Leave it out of the request."
             )
-        sampling = settle(request, self._generation)
+        sampling = resolve_sampling(request, self._generation)
         prompt, room = self._prompt(request)
         body = _fields(sampling) | {"prompt": prompt, "max_tokens": room}
         body["stop_token_ids"] = sorted(self.chat.stop_ids)
@@ -110,7 +84,7 @@ def read_model(source: str) -> tuple[Any, Any, Any]:
         tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
     except Exception as error:  # the hub client and tokenizers each have errors of their own
         cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise _Unreadable(f"Cannot read the tokenizer and config of {source} here: {cause}.") from error
+        raise UnreadableModel(f"Cannot read the tokenizer and config of {source} here: {cause}.") from error
     try:
         return tokenizer, config, GenerationConfig.from_pretrained(place)
     except OSError:  # it need not have one

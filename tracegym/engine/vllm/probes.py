@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from tracegym.core.errors import InputError, warn
 from tracegym.core.system.threads import wait
-from tracegym.engine.tokens import unheld
-from tracegym.engine.vllm.addresses import KEY_VARIABLE
-from tracegym.engine.vllm.client import Answer, Server, choice_of
+from tracegym.engine.tokens import grammar_failure
+from tracegym.engine.vllm.client import Response, Server, choice_of
+from tracegym.engine.vllm.settings import KEY_VARIABLE, served_rank
 
 REMEDY = "Start it with --structured-outputs-config.backend guidance, and without --reasoning-parser."
 _SPACED = re.compile(r'(?<="x-guidance": \{)"whitespace_pattern": "[^"]*"')
@@ -32,8 +32,6 @@ PLAIN: dict[str, Any] = {
 }
 #: Several tokens, since a prompt of one can crash vLLM's recurrent layers.
 PROMPT = [2, 3, 4, 5]
-#: The only values that --max-lora-rank takes.
-_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 WEIGHT_TRANSFER = '{"backend": "nccl"}'
 
 
@@ -61,7 +59,7 @@ def holds(matcher: Any, completion: list[int], stop_ids: Collection[int]) -> boo
     text = completion[:-1] if ended else completion
     held = matcher.try_consume_tokens(text) == len(text) and (not ended or matcher.is_accepting())
     if matcher.is_error():
-        raise unheld(matcher)
+        raise grammar_failure(matcher)
     return bool(held)
 
 
@@ -81,16 +79,16 @@ class Card(NamedTuple):
 
 
 def card_of(server: Server) -> Card:
-    answer = wait(server.call("/v1/models", timeout=30))
-    if answer.status in (401, 403):
+    response = wait(server.call("/v1/models", timeout=30))
+    if response.status in (401, 403):
         raise InputError(
             f"The {server} wants its API key. Put it in the environment variable {KEY_VARIABLE}."
         )
-    match answer.body:
+    match response.body:
         case {"data": [{"id": str(name), "root": str(source), "max_model_len": int(context)}, *_]}:
             return Card(name, source, context)
     raise InputError(
-        f"{server.url}/v1/models does not answer as vLLM does (status {answer.status}). "
+        f"{server.url}/v1/models does not answer as vLLM does (status {response.status}). "
         "Check the URL. Other servers are reached through litellm:NAME."
     )
 
@@ -121,16 +119,9 @@ def takes_adapters(server: Server) -> bool:
     return wait(server.load_adapter("", "")).status not in (404, 405)
 
 
-def _ask(server: Server, model: str, **fields: Any) -> Answer:
+def _ask(server: Server, model: str, **fields: Any) -> Response:
     body = PLAIN | {"model": model, "prompt": PROMPT, "max_tokens": 1, "seed": 0} | fields
     return wait(server.call("/v1/completions", body, 600))
-
-
-def served_rank(rank: int) -> int:
-    """The --max-lora-rank that a LoRA of this rank needs."""
-    if rank > _RANKS[-1]:
-        raise InputError(f"vLLM serves no LoRA of a rank above {_RANKS[-1]}. Lower lora_rank.")
-    return next(each for each in _RANKS if each >= rank)
 
 
 def check_serves(server: Server, model: str, context: int | None) -> None:

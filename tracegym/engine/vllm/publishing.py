@@ -5,13 +5,12 @@ import json
 import os
 import secrets
 import shutil
-import socket
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors.torch import save
@@ -21,15 +20,49 @@ from tracegym.core.errors import InfraError, InputError, describe, warn
 from tracegym.core.system.files import make_folder
 from tracegym.core.system.threads import wait
 from tracegym.engine.networks import best_device
+from tracegym.engine.tokens import TokenModel
 from tracegym.engine.vllm import probes
-from tracegym.engine.vllm.client import PAUSES, Answer, Server, Weights
+from tracegym.engine.vllm.client import PAUSES, Response, Server, Weights, free_port
 from tracegym.engine.vllm.model import VLLMModel
-from tracegym.engine.vllm.probes import served_rank
-from tracegym.trainers.policy import Policy
+from tracegym.engine.vllm.settings import served_rank
 
 #: Under FSDP a weight is whole only while it is sent, so this bounds the memory that sending takes.
-_PARCEL_BYTES = 1 << 30
+_BUCKET_BYTES = 1 << 30
 _OWN_ADDRESS = "VLLM_HOST_IP"
+
+
+class Trained(Protocol):
+    """What is needed of a policy under training."""
+
+    network: Any
+    #: PEFT's wrapper, or None with full weights.
+    lora: Any
+    sampler: TokenModel
+    publish: Callable[[], None] | None
+    server_sleeps: Callable[[], AbstractContextManager[None]] | None
+
+    def named_weights(self) -> Iterator[tuple[str, Tensor]]: ...
+
+
+@contextmanager
+def publishing(policy: Trained, model: VLLMModel, folder: Path) -> Iterator[None]:
+    """Inside the block `model` is the policy's sampler, and `policy.publish` gives it the weights.
+
+    Adapters are written under `folder`, which the servers must be able to read.
+    """
+    model.pool.weights = None
+    publisher = _FullWeights(policy, model) if policy.lora is None else _Adapters(policy, model, folder)
+    with closing(publisher):
+        own, policy.sampler = policy.sampler, model
+        policy.publish, policy.server_sleeps = publisher.publish, sleep_of(model)
+        try:
+            yield
+        finally:
+            policy.sampler, policy.publish, policy.server_sleeps = own, None, None
+
+
+def sleep_of(model: VLLMModel) -> Callable[[], AbstractContextManager[None]] | None:
+    return next((server.asleep for server in model.pool.servers if server.sleeps), None)
 
 
 def served_name(name: str, trained: Any, served: Any) -> str:
@@ -44,8 +77,10 @@ def served_name(name: str, trained: Any, served: Any) -> str:
     return name
 
 
-class Adapters:
-    def __init__(self, policy: Policy, model: VLLMModel, folder: Path) -> None:
+class _Adapters:
+    """Publishes a LoRA as a file, which each server loads under a new name."""
+
+    def __init__(self, policy: Trained, model: VLLMModel, folder: Path) -> None:
         self._policy, self._model, self._pool = policy, model, model.pool
         [(self._slot, self._config)] = policy.lora.peft_config.items()
         # Other runs may share the servers. The folder is scratch, which the next save clears after a kill.
@@ -92,8 +127,8 @@ class Adapters:
         noisy = {key: torch.randn(each.shape, generator=noise) / 16 for key, each in tensors.items()}
         name, path = self._write("trial", noisy)
         for server, base in self._pool.models.items():
-            if (answer := wait(server.load_adapter(name, path))).status != 200:
-                raise InputError(self._why_not(server, answer))
+            if (response := wait(server.load_adapter(name, path))).status != 200:
+                raise InputError(self._why_not(server, response))
             (ids, before), (other_ids, after) = (
                 probes.sample(server, each, max_tokens=4) for each in (base, name)
             )
@@ -103,15 +138,15 @@ class Adapters:
                     "Start it without --lora-target-modules, upgrade vLLM, or leave out vllm."
                 )
 
-    def _why_not(self, server: Server, answer: Answer) -> str:
-        if answer.status == 404 or "No adapter found" in answer.text:
+    def _why_not(self, server: Server, response: Response) -> str:
+        if response.status == 404 or "No adapter found" in response.text:
             remedy = (
                 f"It must be able to read {self._folder.parent}: choose an --out on a disk that it shares. "
                 "If it runs as another user, make that folder yourself first, so that it is not private."
             )
         else:
             remedy = f"Start it with --enable-lora --max-lora-rank {served_rank(self._config.r)}."
-        return f"The {server} cannot load the LoRA. {remedy} It said: {answer.text}"
+        return f"The {server} cannot load the LoRA. {remedy} It said: {response.text}"
 
     async def _load_everywhere(self, name: str, path: str) -> None:
         """One server is enough: another is given the adapter when it is next asked for a reply."""
@@ -126,11 +161,11 @@ class Adapters:
 
     async def _load(self, server: Server, name: str, path: str) -> str | None:
         try:
-            answer = await server.load_adapter(name, path)
+            response = await server.load_adapter(name, path)
         except InfraError as error:
             return str(error)
-        loaded = answer.status == 200 or "already been loaded" in answer.text  # an answer was lost
-        return None if loaded else self._why_not(server, answer)
+        loaded = response.status == 200 or "already been loaded" in response.text  # a response was lost
+        return None if loaded else self._why_not(server, response)
 
     def _drop(self, names: list[str]) -> None:
         for name in names:
@@ -153,8 +188,10 @@ def check_can_send() -> None:
         )
 
 
-class FullWeights:
-    def __init__(self, policy: Policy, model: VLLMModel) -> None:
+class _FullWeights:
+    """Publishes all weights over NCCL, with TRL's client."""
+
+    def __init__(self, policy: Trained, model: VLLMModel) -> None:
         self._policy, self._model, self._pool = policy, model, model.pool
         self._clients: list[Any] = []
 
@@ -173,10 +210,10 @@ class FullWeights:
                 for client in self._clients:
                     updates.callback(client.reset_prefix_cache)
                     updates.enter_context(client.weight_update())
-                for parcel in parcels(named, _PARCEL_BYTES):
-                    listed = [(name, str(w.dtype).removeprefix("torch."), [*w.shape]) for name, w in parcel]
+                for bucket in buckets(named, _BUCKET_BYTES):
+                    listed = [(name, str(w.dtype).removeprefix("torch."), [*w.shape]) for name, w in bucket]
                     for client in self._clients:
-                        client.update_named_params(listed, iter(parcel))
+                        client.update_named_params(listed, iter(bucket))
         finally:
             deque(weights, maxlen=0)  # the other ranks wait until all have been read
         self._pool.weights = Weights(0 if self._pool.weights is None else self._pool.weights.version + 1)
@@ -188,16 +225,16 @@ class FullWeights:
                 warn(f"The {server} now has trained weights under the old name. Restart it before other use.")
 
 
-def parcels(weights: Iterable[tuple[str, Tensor]], size: int) -> Iterator[list[tuple[str, Tensor]]]:
+def buckets(weights: Iterable[tuple[str, Tensor]], size: int) -> Iterator[list[tuple[str, Tensor]]]:
     """The weights in order, in lists that each end once they hold `size` bytes."""
-    parcel, held = [], 0
+    bucket, held = [], 0
     for name, weight in weights:
-        parcel.append((name, weight))
+        bucket.append((name, weight))
         if (held := held + weight.nbytes) >= size:
-            yield parcel
-            parcel, held = [], 0
-    if parcel:
-        yield parcel
+            yield bucket
+            bucket, held = [], 0
+    if bucket:
+        yield bucket
 
 
 @contextmanager
@@ -220,10 +257,7 @@ def _connect(server: Server, device: Any) -> Any:
             self.session.headers.update(server.headers)
             self.session.trust_env = not server.local
 
-    with socket.socket() as spare:
-        spare.bind(("127.0.0.1", 0))
-        port = spare.getsockname()[1]
-    client = Keyed(server.url, group_port=port)
+    client = Keyed(server.url, group_port=free_port())
     with ExitStack() as stack:
         # Without this, vLLM finds the trainer's address by the route to a public host.
         if server.local and _OWN_ADDRESS not in os.environ:
@@ -231,20 +265,3 @@ def _connect(server: Server, device: Any) -> Any:
             stack.callback(os.environ.pop, _OWN_ADDRESS)
         client.init_communicator(device)
     return client
-
-
-def sleep_of(model: VLLMModel) -> Callable[[], AbstractContextManager[None]] | None:
-    return next((server.asleep for server in model.pool.servers if server.sleeps), None)
-
-
-@contextmanager
-def publishing(policy: Policy, model: VLLMModel, folder: Path) -> Iterator[None]:
-    """Sets `policy.publish`. Adapters are written under `folder`, which the servers must be able to read."""
-    model.pool.weights = None
-    publisher = FullWeights(policy, model) if policy.lora is None else Adapters(policy, model, folder)
-    with closing(publisher):
-        policy.publish, policy.server_sleeps = publisher.publish, sleep_of(model)
-        try:
-            yield
-        finally:
-            policy.publish = policy.server_sleeps = None

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING
 
 from tracegym.core.errors import warn
 from tracegym.core.protocols import Model
-from tracegym.core.settings import RoundSettings
-from tracegym.engine.vllm.addresses import read_urls
+from tracegym.core.settings import RoundSettings, SamplerSettings
 from tracegym.engine.vllm.checks import START, check_machine, check_settings
-from tracegym.pipeline.agents import AgentSettings
+from tracegym.engine.vllm.settings import read_urls
 
 if TYPE_CHECKING:
     from tracegym.engine.vllm.model import VLLMModel
@@ -20,14 +19,14 @@ _OTHER_TYPE = re.compile(r"--dtype\W+(float|half)")
 
 @contextmanager
 def served(
-    name: str, settings: AgentSettings, training: RoundSettings | None = None
+    name: str, settings: SamplerSettings, training: RoundSettings | None = None, max_tokens: int = 0
 ) -> Iterator["VLLMModel"]:
     """The model with this id or folder, on the servers that `settings.vllm` gives."""
     check_settings(settings, training)
-    check_machine(name, settings, training)
+    check_machine(name, settings, training, max_tokens)
     import torch
 
-    from tracegym.engine.networks import needs_rounding
+    from tracegym.engine.rounding import needs_rounding
     from tracegym.engine.vllm.client import Server
     from tracegym.engine.vllm.launch import launch_for, started
     from tracegym.engine.vllm.model import VLLMModel
@@ -37,9 +36,8 @@ def served(
     with ExitStack() as stack:
         if settings.vllm == START:
             in_bf16 = not _OTHER_TYPE.search(settings.vllm_command)
-            launch = launch_for(
-                name, stack.enter_context(weights_to_serve(name, in_bf16=in_bf16)), settings, training
-            )
+            weights = stack.enter_context(weights_to_serve(name, in_bf16=in_bf16))
+            launch = launch_for(name, weights, settings, training)
             servers = [stack.enter_context(started(launch))]
             servers[0].sleeps = bool(training) and not settings.vllm_gpus and launch.sleeps
             if training:  # vllm_command may have undone a flag
@@ -54,7 +52,6 @@ def served(
         yield VLLMModel(servers, name, f"hf:{name}")
 
 
-def capped(model: Model, settings: AgentSettings) -> Model:
+def capped(model: Model, settings: SamplerSettings) -> Model:
     """The model within `settings.context`, if it counts its own tokens."""
-    within = getattr(model, "within", None)
-    return within(settings.context) if within and settings.context else model
+    return model.within(settings.context) if settings.context else model

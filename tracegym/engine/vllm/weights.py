@@ -9,11 +9,12 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from tracegym.core.checkpoint import locate_model
 from tracegym.core.errors import InfraError, describe
-from tracegym.engine.networks import needs_rounding
-from tracegym.engine.rounding import narrowed
+from tracegym.engine.networks import empty_network
+from tracegym.engine.rounding import kept_in_fp32, needs_rounding, stochastic_round
 
 
 @contextmanager
@@ -38,14 +39,14 @@ def weights_to_serve(name: str, *, in_bf16: bool) -> Iterator[str]:
 
 
 def _copy(source: Path, target: Path) -> None:
+    spared = kept_in_fp32(empty_network(AutoConfig.from_pretrained(source, trust_remote_code=False)))
     for path in filter(Path.is_file, source.iterdir()):
         if path.suffix == ".safetensors":
-            tensors = load_file(path).items()
-            rounded = {
-                key: narrowed(each, torch.bfloat16) if each.is_floating_point() else each
-                for key, each in tensors
-            }
-            save_file(rounded, target / path.name, {"format": "pt"})
+            tensors = load_file(path)
+            for key, each in tensors.items():
+                if each.is_floating_point() and not spared(key):
+                    tensors[key] = stochastic_round(each, torch.bfloat16)
+            save_file(tensors, target / path.name, {"format": "pt"})
         elif not path.name.startswith("."):
             shutil.copyfile(path, target / path.name)
     config = json.loads((source / "config.json").read_bytes())

@@ -1,1 +1,1 @@
-"""Built-in model backends."""
+"""The built-in models: `hf` and `vllm` over the engine, `litellm`, `expert` and `recorded`."""

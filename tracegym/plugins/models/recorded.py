@@ -15,8 +15,6 @@ _ALL = "all"
 class Recorded:
     """The `recorded` plugin. `recorded:NAME` is one of the store's models, and `recorded:all` any of them."""
 
-    answers_alone = True
-
     def __init__(self, model: str = "") -> None:
         self._model = model.strip()
 

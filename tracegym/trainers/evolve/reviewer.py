@@ -67,14 +67,14 @@ async def propose(reviewer: Model, request: str, timeout: float, stream: int | N
     return prompt if prompt and len(prompt) <= MAX_PROMPT else None
 
 
-class Revising:
+class Revising(Model):
     """A model whose system prompt the reviewer revises before each step but the first.
 
     The reviewer is given the request's messages alone, and the benchmark's answer is in none of them.
     """
 
     def __init__(self, policy: Model, reviewer: Model, timeout: float) -> None:
-        if getattr(policy, "answers_alone", False) or getattr(policy, "origin", "") == "expert":
+        if policy.answers_alone or policy.origin == "expert":
             raise InputError(f"{policy.name} reads no system prompt. Leave out --reviewer.")
         self.name, self._policy, self._reviewer, self._timeout = policy.name, policy, reviewer, timeout
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from tracegym.core.checkpoint import Checkpoint
+from tracegym.engine.vllm.settings import LORA_RANKS
 from tracegym.evaluation.sharing import Sharing, is_hub_id
 from tracegym.trainers.export.templates import SERVING_FILE, vllm_parser
 
 _SETTINGS = ("lora_rank", "learning_rate", "epochs", "batch_size", "steps", "rollouts", "loss_type", "seed")
 _DATA = ("benchmark", "agent", "trajectories", "tasks", "difficulty", "rewards", "sha256")
-_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 def write_card(checkpoint: Checkpoint, folder: Path, template: str, rank: int | None = None) -> None:
@@ -82,7 +82,7 @@ def _loading(checkpoint: Checkpoint, rank: int | None) -> str:
 def _serving(checkpoint: Checkpoint, folder: Path, template: str, rank: int | None) -> str:
     lines = ["vllm serve . --served-model-name agent --host 127.0.0.1"]
     if rank:
-        limit = next((each for each in _VLLM_RANKS if each >= rank), rank)
+        limit = next((each for each in LORA_RANKS if each >= rank), rank)
         lines = [
             f"vllm serve {shlex.quote(checkpoint.base_model)} --host 127.0.0.1",
             f"--enable-lora --lora-modules agent=. --max-lora-rank {limit}",

@@ -21,6 +21,7 @@ from tracegym.core.chat.template import CHAT, Template
 from tracegym.core.checkpoint import Checkpoint
 from tracegym.core.errors import InputError, warn
 from tracegym.core.system.progress import note, progress
+from tracegym.engine.dimensions import heads_of
 from tracegym.trainers.export import llama_cpp, ollama
 from tracegym.trainers.export.folder import copy_file, files_of, weights_of
 from tracegym.trainers.export.templates import for_servers
@@ -112,10 +113,10 @@ def add_shape(writer: Any, config: Any, precision: str) -> None:
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(_head_size(config))
-    writer.add_value_length(_head_size(config))
+    writer.add_key_length(heads_of(config).size)
+    writer.add_value_length(heads_of(config).size)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_dimension_count(_head_size(config))
+    writer.add_rope_dimension_count(heads_of(config).size)
     writer.add_rope_freq_base(rope["rope_theta"])
     if rope["rope_type"] in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
@@ -123,7 +124,7 @@ def add_shape(writer: Any, config: Any, precision: str) -> None:
     if rope["rope_type"] == "yarn":
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
     if rope["rope_type"] == "llama3":
-        writer.add_tensor("rope_freqs.weight", _slowdowns(rope, _head_size(config)).numpy())
+        writer.add_tensor("rope_freqs.weight", _slowdowns(rope, heads_of(config).size).numpy())
 
 
 def add_weights(writer: Any, config: Any, paths: Sequence[Path], precision: str) -> None:
@@ -138,7 +139,9 @@ def add_weights(writer: Any, config: Any, paths: Sequence[Path], precision: str)
             weight = file.get_tensor(name).float()
             if config.model_type == "llama" and theirs.split(".")[-2] in ("attn_q", "attn_k"):
                 # transformers rotates a head's two halves against each other, and llama.cpp neighbours.
-                weight = weight.unflatten(0, (-1, 2, _head_size(config) // 2)).transpose(1, 2).flatten(0, 2)
+                weight = (
+                    weight.unflatten(0, (-1, 2, heads_of(config).size // 2)).transpose(1, 2).flatten(0, 2)
+                )
             kind = _type_of(name, weight, precision)
             writer.add_tensor(theirs, gguf.quantize(weight.contiguous().numpy(), kind), raw_dtype=kind)
             advance("")
@@ -154,10 +157,6 @@ def _type_of(name: str, weight: Tensor, precision: str) -> Any:
     if precision == "f16" and weight.abs().max() > torch.finfo(torch.float16).max:
         raise InputError(f"The weights {name} are too large for f16. Give --quantize bf16.")
     return gguf.GGMLQuantizationType[precision.upper()]
-
-
-def _head_size(config: Any) -> int:
-    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
 def _slowdowns(rope: dict[str, Any], size: int) -> Tensor:

@@ -82,7 +82,7 @@ class _GRPO:
         budget = runner.limits.max_turns * runner.limits.max_tokens
         if overlapping:
             groups, metrics["too_old"] = without_calls_before(self.oldest, groups)
-        version = getattr(runner.model, "policy_version", 0)
+        version = self.policy.sampler.policy_version
         if learnt := update(self.policy, optimiser, groups, self.settings, budget, overlapping=overlapping):
             self.oldest = version
         self.source.consider(time.monotonic() - started)

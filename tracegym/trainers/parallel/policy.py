@@ -86,7 +86,7 @@ def cut(tree: Tree, parts: int) -> list[Tree]:
     """Into about that many. Each computes the trunk again, so only the branches are divided."""
     if parts == 1:
         return [tree]
-    trunk = max(len(path) for path, _ in tree.runs)
+    trunk = max(len(path) for path, _ in tree.spans)
     pieces = pack(tree.examples, trunk + math.ceil((len(tree.trie) - trunk) / parts))
     for each in pieces:
         each.kept_tokens = tree.kept_tokens

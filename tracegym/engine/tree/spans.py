@@ -1,4 +1,4 @@
-"""A row of tokens as runs along the paths of a prefix tree, which is how every layer is told its shape."""
+"""A row of tokens as spans along the paths of a prefix tree, which is how every layer is told its shape."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Path = NDArray[np.int32]
 
 
-class Run(NamedTuple):
+class Span(NamedTuple):
     """The row's next `length` tokens are the last `length` nodes of `path`."""
 
     path: Path
@@ -22,15 +22,15 @@ class Run(NamedTuple):
         return len(self.path) - self.length
 
 
-def joined(runs: Iterable[tuple[Sequence[int] | Path, int]]) -> list[Run]:
+def joined(spans: Iterable[tuple[Sequence[int] | Path, int]]) -> list[Span]:
     """Without the empty ones, and with each that merely continues the one before made part of it."""
-    found, last = list[Run](), None
-    for nodes, length in runs:
+    found, last = list[Span](), None
+    for nodes, length in spans:
         if length:
             path = np.asarray(nodes, np.int32)
             if length < len(path) and path.data[-length - 1] == last:
                 length += found.pop().length
-            found.append(Run(path, length))
+            found.append(Span(path, length))
             last = path.data[-1]
     return found
 

@@ -11,12 +11,13 @@ from perf import workloads
 from perf.bench import Bench, chat_format
 from perf.fixed_batch import ROLLOUTS, script_of
 from perf.jobs import GRPOJob, Outcome, SFTJob
-from perf.results import Row, agreement, compared
+from perf.results import Row, agreement, compared, fastest
 from perf.sides import alternate
 from tracegym import InputError, TracegymError, export_checkpoint
 from tracegym.core.system.progress import note
 
 GENERATIONS = ("generate", "continuous_batching")
+_SPEED = "{:,.1f} sampled tokens a second"
 _SERVER_FLAGS = (
     "--parallel {slots} --kv-unified --no-cache-idle-slots --flash-attn on",
     "--parallel {slots} --no-kv-unified --flash-attn off",
@@ -30,7 +31,7 @@ def rows(bench: Bench, *, update: bool) -> dict[str, Row]:
     jobs = _jobs(bench, update=update)
     check = _check(bench, jobs[0])
     trials = _trials(bench, jobs[0])
-    chosen = _choose(trials)
+    chosen = fastest(trials, _SPEED)
     pairs = alternate(jobs, partial(bench.ours, "perf.ours:run_grpo"), partial(_peer, bench, chosen))
     rollouts = [(ours.rollouts, peer.rollouts) for ours, peer in pairs]
     sampling = [(ours.sampling or ours.whole, peer.sampling or peer.whole) for ours, peer in pairs]
@@ -80,7 +81,7 @@ def rollout_server(bench: Bench) -> Row:
         peer(_SERVER_FLAGS[0], warm_up)
         tried = {flags: peer(flags, jobs[0]) for flags in _SERVER_FLAGS}
         trials = {flags.format(slots=slots): _speed(outcome) for flags, outcome in tried.items()}
-        chosen = _SERVER_FLAGS[[*trials].index(_choose(trials))]
+        chosen = _SERVER_FLAGS[[*trials].index(fastest(trials, _SPEED))]
         pairs = alternate(jobs, partial(bench.ours, "perf.ours:run_grpo"), partial(peer, chosen))
     work = [(ours.sampling or ours.whole, theirs.whole) for ours, theirs in pairs]
     rollouts = [(ours.rollouts, theirs.rollouts) for ours, theirs in pairs]
@@ -89,15 +90,6 @@ def rollout_server(bench: Bench) -> Row:
 
 def _speed(outcome: Outcome) -> Row:
     return {"tokens_per_second": sum(len(each.sampled) for each in outcome.rollouts) / outcome.whole.seconds}
-
-
-def _choose(trials: dict[str, Row]) -> str:
-    """The fastest. Each trial gets its verdict."""
-    chosen = max(trials, key=lambda name: trials[name]["tokens_per_second"])
-    for name, trial in trials.items():
-        why = "chosen" if name == chosen else "slower"
-        trial["verdict"] = f"{why}, {trial['tokens_per_second']:,.1f} sampled tokens a second"
-    return chosen
 
 
 def _peer(bench: Bench, generation: str, job: GRPOJob) -> Outcome:

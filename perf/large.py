@@ -13,7 +13,8 @@ from tracegym import Message, Request, Sampling, Step, Trajectory
 from tracegym.core.trajectory import Tokens
 from tracegym.engine.networks import best_device
 from tracegym.engine.sampler.model import HFModel
-from tracegym.trainers.grpo import groups
+from tracegym.trainers import advantages
+from tracegym.trainers.grpo import train
 from tracegym.trainers.network.loading import types_for
 from tracegym.trainers.policy import Policy
 from tracegym.trainers.trees import Example, Tree
@@ -38,7 +39,7 @@ def update(job: LargeJob) -> list[Outcome]:
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
         started = clock()
-        metrics = groups.update(policy, optimiser, [scored], job.settings, 0)
+        metrics = train.update(policy, optimiser, [scored], job.settings, 0)
         seconds, tokens = clock() - started, policy.tokens_computed - before
         products = flops(policy.network, tokens, sum(map(len, group.replies)), training=True)
         work = Work(seconds, tokens, products, _attention_flops(job, group))
@@ -47,7 +48,7 @@ def update(job: LargeJob) -> list[Outcome]:
     return outcomes
 
 
-def _as_sampled(policy: Policy, group: Group) -> groups.Group:
+def _as_sampled(policy: Policy, group: Group) -> advantages.Group:
     """With the probabilities that the policy gives them now. Other lengths, so that nothing is warmed up."""
     scored = []
     for at, (reply, reward) in enumerate(zip(group.replies, group.rewards, strict=True)):

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from perf.bench import Bench
@@ -18,6 +18,16 @@ def agreement(precision: str, ours: Outcome, peer: Outcome) -> Row:
     same = all(one and other and math.isclose(one, other, rel_tol=tolerance) for one, other in pairs.values())
     values = {name: {"tracegym": one, "peer": other} for name, (one, other) in pairs.items()}
     return {"same": same, "precision": precision, **values}
+
+
+def fastest(trials: dict[str, Row], speed: str, wrong: Collection[str] = ()) -> str:
+    """The peer's fastest option that is not `wrong`. Each trial gets its verdict, with `speed` filled in."""
+    right = (name for name in trials if name not in wrong)
+    chosen = max(right, key=lambda name: trials[name]["tokens_per_second"])
+    for name, trial in trials.items():
+        why = "chosen" if name == chosen else "a different loss" if name in wrong else "slower"
+        trial["verdict"] = f"{why}, {speed.format(trial['tokens_per_second'])}"
+    return chosen
 
 
 def compared(

@@ -7,7 +7,7 @@ from functools import partial
 from perf import workloads
 from perf.bench import Bench, chat_format
 from perf.jobs import Outcome, SFTJob
-from perf.results import Row, agreement, compared
+from perf.results import Row, agreement, compared, fastest
 from perf.sides import alternate
 from tracegym import TracegymError, Trajectory
 from tracegym.core.chat import ChatFormat
@@ -130,13 +130,9 @@ def _trials(bench: Bench, traces: Traces, names: Sequence[str], together: int, t
 
 def _choose(trials: dict[str, Row]) -> str:
     """The fastest that is correct. Each trial gets its verdict."""
-    speeds = {name: each["tokens_per_second"] for name, each in trials.items() if each["check"]["same"]}
+    wrong = [name for name, each in trials.items() if not each["check"]["same"]]
     # The others may be wrong by themselves, by letting traces see each other. These cannot.
-    for name in trials:
-        if name not in speeds and (not speeds or name in ("padding", "accumulation")):
+    for name in wrong:
+        if len(wrong) == len(trials) or name in ("padding", "accumulation"):
             raise TracegymError(f"The two sides' SFT losses differ with {name}: {trials[name]['check']}")
-    chosen = max(speeds, key=speeds.__getitem__)
-    for name, trial in trials.items():
-        why = "chosen" if name == chosen else "slower" if name in speeds else "a different loss"
-        trial["verdict"] = f"{why}, {trial['tokens_per_second']:,.0f} tokens a second"
-    return chosen
+    return fastest(trials, "{:,.0f} tokens a second", wrong)

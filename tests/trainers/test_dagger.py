@@ -25,9 +25,9 @@ from tracegym.app.transcript import passages
 from tracegym.core.settings import SFTSettings
 from tracegym.core.trajectory import Reply
 from tracegym.evaluation.agreement import agree
+from tracegym.trainers.cross_entropy import pack_batch
 from tracegym.trainers.dagger import _through_mistakes
 from tracegym.trainers.examples import tokenise
-from tracegym.trainers.losses import trees_to_imitate
 from tracegym.trainers.policy import Policy
 
 QUICK = {"lora_rank": 0, "learning_rate": 0.01, "tasks_per_step": 4, "max_tokens": 8, "max_turns": 4}
@@ -92,7 +92,7 @@ def test_only_the_teachers_replies_carry_loss_each_as_a_leaf_on_the_students_pat
     policy = Policy(tiny.model(), SFTSettings(lora_rank=0))
     run = corrected_run(("up", "left"), ("down", None), ("up", "right"))
     [examples] = tokenise([run], policy.model.chat, 1000).groups
-    [tree] = trees_to_imitate(policy, [examples])
+    [tree] = pack_batch(policy, [examples])
     decode = policy.model.tokenizer.decode
     assert decode(tree.targets, skip_special_tokens=True) in ("leftright", "rightleft")
     assert all(word in decode(examples[-1].prompt) for word in ("up", "down"))

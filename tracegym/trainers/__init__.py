@@ -1,4 +1,9 @@
-"""Registers the built-in trainers."""
+"""Changes a model's weights or its prompt, and writes the result as a checkpoint.
+
+A trainer of your own uses `policy`, `trees` and `examples`. The built-in ones are `sft`, `dagger` and
+`grpo`, of which the last two share `loop`. `evolve` searches for a prompt, `parallel` spreads a policy
+over GPUs, and `export` writes it out.
+"""
 
 from tracegym.core.hooks import Lazy, Offers, hookimpl
 

@@ -1,10 +1,12 @@
-"""What each rollout of a group earned, and how that compares with the others."""
+"""From groups of scored rollouts to GRPO's examples, each with its advantage and weight."""
 
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from tracegym.core.trajectory import Trajectory
+from tracegym.core.settings import GRPOSettings
+from tracegym.core.trajectory import Step, Trajectory
+from tracegym.trainers.trees import Example
 
 #: The rollouts of one task, each with its total reward.
 Group = list[tuple[Trajectory, float]]
@@ -17,6 +19,29 @@ def rewarded(rollouts: Sequence[Trajectory], weights: Mapping[str, float]) -> Gr
         for rollout in rollouts
         if rollout.score is not None and not rollout.score.absent
     ]
+
+
+def group_examples(groups: Sequence[Group], settings: GRPOSettings, max_length: int) -> list[Example]:
+    """An example of each step's sampled ids. `max_length` is the most tokens that a rollout may sample.
+
+    Its advantage is its rollout's, plus `step_weight` times its own. Without a KL term a zero advantage
+    gives no gradient, so that step is skipped, but still counts in the weights.
+    """
+    rollouts = [rollout for group in groups for rollout, _ in group]
+    lengths = [sum(len(step.tokens.completion) for step in each.steps if step.tokens) for each in rollouts]
+    weights = token_weights(settings.loss_type, lengths, max_length)
+    scale = settings.scale_rewards
+    of_rollouts = [each for group in groups for each in advantages([r for _, r in group], scale=scale)]
+    of_steps = [each for group in groups for each in step_advantages(group, scale=scale)]
+    examples = []
+    for rollout, weight, of_rollout, own in zip(rollouts, weights, of_rollouts, of_steps, strict=True):
+        for step, of_step in zip(rollout.steps, own, strict=True):
+            advantage, tokens = of_rollout + settings.step_weight * of_step, step.tokens
+            if tokens and (advantage or settings.beta):
+                examples.append(
+                    Example(tokens.prompt, tokens.completion, weight, advantage, tokens.logprobs, step)
+                )
+    return examples
 
 
 def advantages(rewards: Sequence[float], *, scale: bool = True) -> list[float]:
@@ -36,14 +61,38 @@ def step_advantages(group: Group, *, scale: bool = True, discount: float = 0.95)
     for number, (rollout, reward) in enumerate(group):
         for at, step in enumerate(rollout.steps):
             if step.tokens:
-                told = step.messages[-1].content if step.messages else None
-                visits[step.agent, told].append(
-                    (number, at, reward * discount ** (len(rollout.steps) - 1 - at))
-                )
+                state = step.agent, step.messages[-1].content if step.messages else None
+                visits[state].append((number, at, reward * discount ** (len(rollout.steps) - 1 - at)))
     found = [[0.0] * len(rollout.steps) for rollout, _ in group]
     for alike in visits.values():
-        for (number, at, _), each in zip(
-            alike, advantages([paid for *_, paid in alike], scale=scale), strict=True
-        ):
+        returns = [discounted for *_, discounted in alike]
+        for (number, at, _), each in zip(alike, advantages(returns, scale=scale), strict=True):
             found[number][at] = each
     return found
+
+
+def token_weights(loss_type: str, lengths: Sequence[int], max_length: int) -> list[float]:
+    """The weight of each token of each of N rollouts, given how many tokens each sampled in all its steps.
+
+    grpo: 1 / (N · length);  dr_grpo: 1 / (N · max_length);  dapo: 1 / Σ lengths.
+    """
+    count = len(lengths)
+    if loss_type == "grpo":
+        return [1 / (count * max(length, 1)) for length in lengths]
+    return [1 / max(count * max_length if loss_type == "dr_grpo" else sum(lengths), 1)] * count
+
+
+def without_calls_before(version: int, groups: Sequence[Group]) -> tuple[list[Group], float]:
+    """Calls that earlier weights answered lose their tokens, and so their loss. Also gives their share."""
+
+    def too_old(step: Step) -> bool:
+        return step.tokens is not None and step.policy_version is not None and step.policy_version < version
+
+    def recent(run: Trajectory) -> Trajectory:
+        steps = [step.model_copy(update={"tokens": None}) if too_old(step) else step for step in run.steps]
+        return run.model_copy(update={"steps": steps})
+
+    calls = [too_old(step) for group in groups for run, _ in group for step in run.steps if step.tokens]
+    return [[(recent(run), reward) for run, reward in group] for group in groups], statistics.fmean(
+        calls or [0]
+    )

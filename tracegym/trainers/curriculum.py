@@ -130,10 +130,8 @@ class Adaptive:
             each.weight * (share / below if each.tier < self._top else (1 - share) / top) for each in families
         ]
         # Evenly spaced points, so that no family fills a step and pulls the others toward its commands.
-        count, offset = (
-            self._settings.tasks_per_step,
-            random.Random(derive_seed(self._settings.seed, step)).random(),
-        )
+        count = self._settings.tasks_per_step
+        offset = random.Random(derive_seed(self._settings.seed, step)).random()
         ends = list(accumulate(chances))
         points = [(at + offset) / count * ends[-1] for at in range(count)]
         return [self._next(families[sum(end < point for end in ends[:-1])]) for point in points]

@@ -18,10 +18,10 @@ from tracegym.core.trajectory import CORRECTED, Task, Trajectory
 from tracegym.evaluation.agreement import Paired, agree
 from tracegym.rollouts.runner import Runner
 from tracegym.rollouts.spending import Budget
+from tracegym.trainers.cross_entropy import backward, pack_batch
 from tracegym.trainers.examples import example_of
 from tracegym.trainers.journal import Journal
 from tracegym.trainers.loop import STOPPED, Round, run_rounds, solve_metrics
-from tracegym.trainers.losses import imitate, trees_to_imitate
 from tracegym.trainers.network.loading import within_memory
 from tracegym.trainers.policy import Policy
 from tracegym.trainers.trees import Example
@@ -56,9 +56,9 @@ class _DAgger:
     disguise: Disguise
     name = "dagger"
     title = "DAgger"
-    ahead = 0
+    lookahead = 0
 
-    def learn(
+    def run_round(
         self, runner: Runner, optimiser: torch.optim.Optimizer, tasks: list[Task], step: int
     ) -> Round | None:
         started, seed = time.monotonic(), self.settings.seed
@@ -82,11 +82,10 @@ class _DAgger:
         }
         if scored := [run for run in runs if run.score]:
             metrics |= solve_metrics(scored)
-        lessons = [
-            lesson for each in marked if (lesson := _through_mistakes(each, self.settings.max_mistakes))
-        ]
-        random.Random(derive_seed(seed, step)).shuffle(lessons)
-        metrics |= self._update(optimiser, lessons)
+        kept = (_through_mistakes(each, self.settings.max_mistakes) for each in marked)
+        episodes = [examples for examples in kept if examples]
+        random.Random(derive_seed(seed, step)).shuffle(episodes)
+        metrics |= self._update(optimiser, episodes)
         summary = f"agreed {metrics['agreement']:.0%}"
         if self.budget.spent:
             metrics["cost"] = self.budget.spent
@@ -118,14 +117,14 @@ class _DAgger:
                     whole = step.finish_reason != "length"
                     yield example, whole and agree(step.output, step.second.output, step.tools)
 
-    def _update(self, optimiser: torch.optim.Optimizer, lessons: list[list[Example]]) -> dict[str, float]:
-        if not lessons:
+    def _update(self, optimiser: torch.optim.Optimizer, episodes: list[list[Example]]) -> dict[str, float]:
+        if not episodes:
             return {}
-        policy, count = self.policy, -(-len(lessons) // self.settings.batch_size)
+        policy, count = self.policy, -(-len(episodes) // self.settings.batch_size)
         losses, norms = [], []
         with policy.learning():
-            for batch in (lessons[at::count] for at in range(count)):
-                losses.append(imitate(policy, trees_to_imitate(policy, batch)))
+            for batch in (episodes[at::count] for at in range(count)):
+                losses.append(backward(policy, pack_batch(policy, batch)))
                 norms.append(policy.step(optimiser))
         return {"loss": fmean(losses), "grad_norm": fmean(norms)}
 

@@ -3,14 +3,14 @@
 import hashlib
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from statistics import fmean
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from tracegym.core.benchmark import draw_tasks
+from tracegym.core.benchmark import Benchmark, draw_tasks
 from tracegym.core.checkpoint import Stage
 from tracegym.core.errors import warn
 from tracegym.core.overlap import marks_of
@@ -24,53 +24,8 @@ from tracegym.trainers.journal import Journal
 from tracegym.trainers.policy import Policy
 
 _WARM_UP_STEPS = 2
-#: The name of a method's warning that it cannot go on. A later sitting may make that untrue.
+#: The name of a method's warning that it cannot go on. Resuming may make that untrue.
 STOPPED = "stopped"
-
-
-class Best:
-    """The weights that solved most validation tasks; the later ones on a tie."""
-
-    def __init__(
-        self,
-        policy: Policy,
-        runner: Runner,
-        settings: RoundSettings,
-        difficulty: Collection[int],
-        state: dict[str, Any],
-    ) -> None:
-        self._policy = policy
-        # A paid judge has nothing to add here.
-        self._runner = replace(runner, temperature=0.0, rewards={}, tags={"stage": "validation"})
-        tasks = draw_tasks(runner.benchmark, "validation", settings.seed, difficulty)
-        self._tasks = list(islice(tasks, settings.validation_tasks))
-        self._rates: dict[int, float] = state.get("rates", {})
-        self._step: int = state.get("step", 0)
-        self._weights: list[torch.Tensor] = state.get("weights", [])
-
-    def consider(self, step: int) -> dict[str, float]:
-        rate = Evaluation.of(self._runner.run_all((task, 0) for task in self._tasks)).rate
-        if rate is None:
-            return {}
-        if rate >= max(self._rates.values(), default=0.0):
-            self._step = step
-            self._weights = [each.to("cpu", copy=True) for _, each in self._policy.named_weights()]
-        self._rates[step] = rate
-        note(f"Validation after {step} steps: {rate:.0%} of {len(self._tasks)} tasks.")
-        return {"validation_rate": rate}
-
-    def state(self) -> dict[str, Any]:
-        return {"rates": self._rates, "step": self._step, "weights": self._weights}
-
-    def restore(self) -> dict[str, object]:
-        if not self._rates:
-            return {}
-        self._policy.set_weights(self._weights)
-        note(f"Keeping the weights of step {self._step}, the best on validation.")
-        return {
-            "kept_step": self._step,
-            "validation_rates": {str(at): rate for at, rate in self._rates.items()},
-        }
 
 
 class Round(NamedTuple):
@@ -82,14 +37,16 @@ class Round(NamedTuple):
 
 
 class Method(Protocol):
+    """What GRPO and DAgger each do in a round."""
+
     name: str
     title: str
 
     @property
-    def ahead(self) -> int:
+    def lookahead(self) -> int:
         """For how many later rounds it wants the tasks already."""
 
-    def learn(
+    def run_round(
         self, runner: Runner, optimiser: torch.optim.Optimizer, tasks: list[Task], step: int
     ) -> Round | None:
         """Run the tasks, and update the policy. None if it finds that it cannot go on, and learnt nothing."""
@@ -111,30 +68,31 @@ def run_rounds(
     difficulty: Collection[int],
     journal: Journal,
 ) -> Stage:
-    """`runner` runs the policy's model."""
+    """Train until the steps or the token budget are used up. `runner` runs the policy's model."""
     if settings.deterministic:
         runner = replace(runner, concurrency=1)
+    exploring = replace(runner, temperature=settings.temperature)
     difficulty, optimiser = settings.tiers(difficulty), policy.optimiser()
+
     saved = journal.restore(policy, optimiser)
     curriculum = open_curriculum(runner.benchmark, settings, difficulty, saved.get("curriculum", {}))
-    best = Best(policy, runner, settings, difficulty, saved.get("best", {}))
+    validation = _Validation(policy, runner, settings, difficulty, saved.get("best", {}))
+    seen = _TasksSeen(saved.get("digest", ""), saved.get("marks", {}))
     history: list[dict[str, float]] = saved.get("history", [])
     warnings: dict[str, str] = saved.get("warnings", {})
     if method.can_go_on():
         warnings.pop(STOPPED, None)
-    marks: dict[str, list[str]] = saved.get("marks", {})
-    digest: str = saved.get("digest", "")
 
     def state() -> dict[str, object]:
-        parts = {"curriculum": curriculum.state(), "best": best.state()}
-        return parts | {"history": history, "warnings": warnings, "marks": marks, "digest": digest}
+        parts = {"curriculum": curriculum.state(), "best": validation.state()}
+        return parts | {"history": history, "warnings": warnings, "marks": seen.marks, "digest": seen.digest}
 
-    def review(*, ended: bool) -> None:
+    def validate_and_warn(*, ended: bool) -> None:
         if settings.validation_tasks and (len(history) % settings.validate_every == 0 or ended):
             before = _token_passes(policy)
             method.settle()
             history[-1]["token_passes"] += _token_passes(policy) - before
-            history[-1] |= best.consider(len(history))
+            history[-1] |= validation.run(len(history))
         for name, warning in method.symptoms(history, ended):
             if name not in warnings:
                 warn(warnings.setdefault(name, warning))
@@ -142,46 +100,40 @@ def run_rounds(
     if policy.publish:
         policy.publish()
     if not saved:
-        best.consider(0)
+        validation.run(0)
     drawn = len(history)
     with progress(method.title, settings.steps - len(history)) as advance:
         while method.can_go_on() and (done := _share_done(settings, history)) < 1:
             if settings.deterministic:
                 policy.model.forget()
             step, started, before = len(history) + 1, time.monotonic(), _token_passes(policy)
-            due = range(drawn + 1, (drawn := min(step + method.ahead, settings.steps)) + 1)
-            batch = [task for each in due for task in curriculum.draw(each)]
-            # A short warm-up, level until half way, then down in a line.
-            rate = settings.peak_rate * min(step / _WARM_UP_STEPS, 1, 2 * (1 - done))
-            optimiser.param_groups[0]["lr"] = rate
-            exploring = replace(runner, temperature=settings.temperature)
-            if (learnt := method.learn(exploring, optimiser, batch, step)) is None:
+            first, drawn = drawn + 1, min(step + method.lookahead, settings.steps)
+            tasks = [task for each in range(first, drawn + 1) for task in curriculum.draw(each)]
+            optimiser.param_groups[0]["lr"] = _learning_rate(settings, step, done)
+
+            if (result := method.run_round(exploring, optimiser, tasks, step)) is None:
                 if history:
-                    review(ended=True)
+                    validate_and_warn(ended=True)
                 break
-            metrics, outcomes, summary = learnt
-            batch = [task for task, _ in outcomes]
-            digest = hashlib.sha256(
-                ascii([digest, *((task.id, task.text) for task in batch)]).encode()
-            ).hexdigest()
-            for name, more in marks_of(batch, runner.benchmark).items():
-                marks[name] = sorted({*marks.get(name, ()), *more})
-            metrics |= curriculum.learn(outcomes)
+
+            seen.add([task for task, _ in result.outcomes], runner.benchmark)
+            metrics = result.metrics | curriculum.learn(result.outcomes)
             metrics |= {"seconds": time.monotonic() - started, "token_passes": _token_passes(policy) - before}
             history.append(metrics)
-            review(ended=not method.can_go_on() or _share_done(settings, history) >= 1)
+            validate_and_warn(ended=not method.can_go_on() or _share_done(settings, history) >= 1)
             journal.report(method.name, step, metrics)
             journal.save(policy, optimiser, state)
-            advance(summary)
+            advance(result.summary)
+
     data: dict[str, Any] = {
         "tasks": len(history) * settings.tasks_per_step,
         "difficulty": difficulty,
         "limits": runner.limits.model_dump(),
-        "sha256": digest,
+        "sha256": seen.digest,
         "warnings": list(warnings.values()),
         **({"unfinished": True} if _share_done(settings, history) < 1 else {}),
-        **marks,
-        **best.restore(),
+        **seen.marks,
+        **validation.restore_best(),
     }
     return Stage(name=method.name, settings=settings.model_dump(), data=data, history=history)
 
@@ -199,6 +151,11 @@ def solve_metrics(rollouts: Sequence[Trajectory]) -> dict[str, float]:
     return metrics
 
 
+def _learning_rate(settings: RoundSettings, step: int, share_done: float) -> float:
+    """A short warm-up, level until half way, then down in a line."""
+    return settings.peak_rate * min(step / _WARM_UP_STEPS, 1, 2 * (1 - share_done))
+
+
 def _token_passes(policy: Policy) -> float:
     """Sampling takes a token through the network once. Training takes it forward and back."""
     return float(policy.model.tokens_computed + 2 * policy.tokens_computed)
@@ -207,3 +164,64 @@ def _token_passes(policy: Policy) -> float:
 def _share_done(settings: RoundSettings, history: Sequence[Mapping[str, float]]) -> float:
     spent = sum(each.get("token_passes", 0) for each in history)
     return max(len(history) / settings.steps, spent / settings.token_budget if settings.token_budget else 0)
+
+
+@dataclass
+class _TasksSeen:
+    """What a checkpoint records of the tasks that it was trained on."""
+
+    digest: str
+    #: By these, an evaluation finds tasks that were trained on.
+    marks: dict[str, list[str]]
+
+    def add(self, tasks: Sequence[Task], benchmark: Benchmark) -> None:
+        text = ascii([self.digest, *((task.id, task.text) for task in tasks)])
+        self.digest = hashlib.sha256(text.encode()).hexdigest()
+        for name, more in marks_of(tasks, benchmark).items():
+            self.marks[name] = sorted({*self.marks.get(name, ()), *more})
+
+
+class _Validation:
+    """Measures the policy on validation tasks, and keeps the best weights: the later ones on a tie."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        runner: Runner,
+        settings: RoundSettings,
+        difficulty: Collection[int],
+        state: dict[str, Any],
+    ) -> None:
+        self._policy = policy
+        # A paid judge has nothing to add here.
+        self._runner = replace(runner, temperature=0.0, rewards={}, tags={"stage": "validation"})
+        tasks = draw_tasks(runner.benchmark, "validation", settings.seed, difficulty)
+        self._tasks = list(islice(tasks, settings.validation_tasks))
+        self._rates: dict[int, float] = state.get("rates", {})
+        self._step: int = state.get("step", 0)
+        self._weights: list[torch.Tensor] = state.get("weights", [])
+
+    def run(self, step: int) -> dict[str, float]:
+        rate = Evaluation.of(self._runner.run_all((task, 0) for task in self._tasks)).rate
+        if rate is None:
+            return {}
+        if rate >= max(self._rates.values(), default=0.0):
+            self._step = step
+            self._weights = [each.to("cpu", copy=True) for _, each in self._policy.named_weights()]
+        self._rates[step] = rate
+        note(f"Validation after {step} steps: {rate:.0%} of {len(self._tasks)} tasks.")
+        return {"validation_rate": rate}
+
+    def state(self) -> dict[str, Any]:
+        return {"rates": self._rates, "step": self._step, "weights": self._weights}
+
+    def restore_best(self) -> dict[str, object]:
+        """Give the policy those weights, and return what the checkpoint records of the choice."""
+        if not self._rates:
+            return {}
+        self._policy.set_weights(self._weights)
+        note(f"Keeping the weights of step {self._step}, the best on validation.")
+        return {
+            "kept_step": self._step,
+            "validation_rates": {str(at): rate for at, rate in self._rates.items()},
+        }

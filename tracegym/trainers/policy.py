@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from tracegym.core.errors import TracegymError
 from tracegym.core.settings import DAggerSettings, GRPOSettings, SFTSettings, TrainSettings
 from tracegym.core.system.progress import note
 from tracegym.engine.networks import best_device
@@ -38,7 +39,11 @@ _FIRST_TURN_SECONDS = 2.0
 
 
 class Policy:
-    """Trains the network that `model` samples from. Dropout is off: a shared node would share its noise."""
+    """Trains the network that `model` samples from.
+
+    An update is `pack`, a loss on the `logprobs` of each tree under `gradient`, and then `step`, all inside
+    `learning`. Dropout is off, since a shared node would share its noise.
+    """
 
     processes = 1
     #: Of several processes, only the first prints.
@@ -60,40 +65,20 @@ class Policy:
         self.server_sleeps: Callable[[], AbstractContextManager[None]] | None = None
         self.kernel: Kernel = "blocks"
         self._rounded = needs_rounding(model.name.removeprefix("hf:"), self.network.dtype)
-        # GRPO only strengthens what a model writes already.
-        taught = isinstance(settings, SFTSettings | DAggerSettings)
+        #: How many tokens training has put through the network.
+        self.tokens_computed = 0
         #: The output rows that differ from the loaded model's before any training, by token.
-        self.new_rows = distinct_rows(model, self._layout) if taught else {}
-        if self.new_rows and self._leads:
-            names = ", ".join(model.tokenizer.convert_ids_to_tokens(list(self.new_rows)))
-            note(f"This model has never learnt to write {names}, and is made ready to.")
-        torch.manual_seed(settings.seed)
-        with model.updating():
-            set_rows(self.network, self.new_rows)
-            if settings.lora_rank:
-                self.lora = add_lora(self.network, settings)
-            else:
-                self.network.requires_grad_(True)
-        _switch_off_dropout(self.network)
+        self.new_rows = self._control_token_rows()
+        self._make_trainable()
         self._modules = list(self.network.modules())
         text = self.network.get_decoder().modules()  # a vision tower has layers too
         self._layers = [each for each in text if isinstance(each, GradientCheckpointingLayer)]
-        #: How many tokens training has put through the network.
-        self.tokens_computed = 0
-        self._place()
+        self._distribute()
         probe = partial(has_plain_head, self.network, **self._layout(Tree([Example([1, 2], [3])])))
         with torch.no_grad():
-            self._plain_head = self._through(self.network, probe)
+            self._plain_head = self._forward(self.network, probe)
         self._keeps_logits = "logits_to_keep" in inspect.signature(self.network.forward).parameters
-        device = self.network.device
-        Cores.adapting = not settings.deterministic
-        if settings.deterministic and device.type == "cuda":
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True)
-        if not model.cannot_branch:
-            self.kernel = best_kernel(self.network, dtype, cudnn=not settings.deterministic)
-            if not settings.deterministic and settings.parallel != "fsdp":
-                use_delta_kernels(self.network, dtype)
+        self._choose_kernels()
         self.budget = self._tree_budget()
         if model.cannot_branch and self._leads:
             note(f"This architecture cannot branch ({model.cannot_branch}), so it gets one sequence a row.")
@@ -105,41 +90,33 @@ class Policy:
         types = types_for(settings, device)
         return cls(load_model(name, settings, device, types), settings, types.compute)
 
-    def _place(self) -> None:
-        """Where several processes train, spread the network over them."""
+    def pack(self, examples: Sequence[Example]) -> list[Tree]:
+        """The examples as prefix trees, cut so that they cost least.
 
-    def _through(self, network: Any, work: Callable[[], T]) -> T:
-        """All passes of a network go through here."""
-        return work()
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether `network` has all of the weights, unrounded."""
-        return not (self.settings.qlora or self._rounded)
-
-    def parameters(self) -> list[torch.nn.Parameter]:
-        return [each for each in self.network.parameters() if each.requires_grad]
-
-    def optimiser(self) -> torch.optim.Optimizer:
-        """The trainer sets its rate."""
-        return torch.optim.AdamW(self.parameters(), betas=(0.9, 0.95), weight_decay=0.0, fused=True)
-
-    @contextmanager
-    def learning(self, *, sampling: bool = False) -> Iterator[None]:
-        """Around a round's updates, after which whoever samples has the new weights.
-
-        With `sampling`, requests are answered between trees. A GPU has no room for the sampler's cache then.
+        A cut computes a prefix again, and a tree that is past the budget some of its layers.
         """
-        self._takes_turns = sampling and self.network.device.type == "cpu" and self.processes == 1
-        with (
-            nullcontext() if self._takes_turns else self.model.updating(),
-            (self.server_sleeps or nullcontext)(),
-        ):
-            yield
-            self.network.eval()
-        self._takes_turns = False
-        if self.publish:
-            self.publish()
+        shortest = min((len(each.prompt) for each in examples), default=0)
+        kept = self.budget.kept(shortest)
+        budgets = [kept]
+        if self.network.supports_gradient_checkpointing and self._plain_head:
+            budgets.append(kept * budget.stretch(len(self._layers)))
+        packings = [pack(examples, size, branch=not self.model.cannot_branch) for size in budgets]
+        for tree in chain(*packings):
+            tree.kept_tokens = kept
+        return min(packings, key=lambda trees: sum(len(t.trie) * (2 + self._recomputed(t)) for t in trees))
+
+    def logprobs(self, tree: Tree, temperature: float = 1.0) -> Tensor:
+        """The log-probability of each of the tree's targets."""
+        recomputed = math.ceil(self._recomputed(tree) * len(self._layers))
+        if recomputed and not self.network.is_activation_checkpointing:
+            self.network.activation_checkpointing_enable()
+        # A layer checkpoints itself only in training mode. Its parts stay out of it, and so add no noise.
+        for module in self._modules:
+            if module.training:
+                module.training = False
+        for layer in self._layers[:recomputed]:
+            layer.training = True
+        return self._forward(self.network, partial(self._logprobs, self.network, tree, temperature))
 
     def gradient(self, trees: Sequence[Tree], backward: Callable[["Policy", Tree], T]) -> list[T]:
         """Call `backward` for each tree: one pass forward and back, which may run in another process."""
@@ -163,46 +140,22 @@ class Policy:
         optimiser.zero_grad()
         return norm
 
-    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Each trained weight, whole, under its name in `network`. Read it to the end."""
-        return ((name, each.detach()) for name, each in self.network.named_parameters() if each.requires_grad)
+    @contextmanager
+    def learning(self, *, sampling: bool = False) -> Iterator[None]:
+        """Around a round's updates, after which whoever samples has the new weights.
 
-    def set_weights(self, weights: Sequence[Tensor]) -> None:
-        with self.model.updating(), torch.no_grad():
-            for parameter, each in zip(self.parameters(), weights, strict=True):
-                parameter.copy_(each.view(parameter.shape))
-
-    def pack(self, examples: Sequence[Example]) -> list[Tree]:
-        """A cut computes a prefix again, and a tree past the budget some of its layers. Weighs the two."""
-        shortest = min((len(each.prompt) for each in examples), default=0)
-        kept = self.budget.kept(shortest)
-        budgets = [kept]
-        if self.network.supports_gradient_checkpointing and self._plain_head:
-            budgets.append(kept * budget.stretch(len(self._layers)))
-        packings = [pack(examples, size, branch=not self.model.cannot_branch) for size in budgets]
-        for tree in chain(*packings):
-            tree.kept_tokens = kept
-        return min(packings, key=lambda trees: sum(len(t.trie) * (2 + self._recomputed(t)) for t in trees))
-
-    def logprobs(self, tree: Tree, temperature: float = 1.0) -> Tensor:
-        """The log-probability of each of the tree's targets."""
-        recomputed = math.ceil(self._recomputed(tree) * len(self._layers))
-        if recomputed and not self.network.is_activation_checkpointing:
-            self.network.activation_checkpointing_enable()
-        # A layer checkpoints itself only in training mode. Its parts stay out of it, and so add no noise.
-        for module in self._modules:
-            if module.training:
-                module.training = False
-        for layer in self._layers[:recomputed]:
-            layer.training = True
-        return self._through(self.network, partial(self._logprobs, self.network, tree, temperature))
-
-    def _recomputed(self, tree: Tree) -> float:
-        """The share of layers whose activations do not fit the budget."""
-        kept = min(self.budget.most, tree.kept_tokens or self.budget.most)
-        if len(tree.trie) <= kept or not self.network.supports_gradient_checkpointing:
-            return 0.0
-        return budget.recomputed_share(len(tree.trie), kept)
+        With `sampling`, requests are answered between trees. A GPU has no room for the sampler's cache then.
+        """
+        self._takes_turns = sampling and self.network.device.type == "cpu" and self.processes == 1
+        with (
+            nullcontext() if self._takes_turns else self.model.updating(),
+            (self.server_sleeps or nullcontext)(),
+        ):
+            yield
+            self.network.eval()
+        self._takes_turns = False
+        if self.publish:
+            self.publish()
 
     def fix_reference(self) -> None:
         """Make the present weights the reference of the KL term. With LoRA they are there already."""
@@ -213,7 +166,35 @@ class Policy:
     def reference_logprobs(self, tree: Tree, temperature: float) -> Tensor:
         network = self._reference or self.network
         with nullcontext() if self.lora is None else self.lora.disable_adapter():
-            return self._through(network, partial(self._logprobs, network, tree, temperature))
+            return self._forward(network, partial(self._logprobs, network, tree, temperature))
+
+    def parameters(self) -> list[torch.nn.Parameter]:
+        return [each for each in self.network.parameters() if each.requires_grad]
+
+    def optimiser(self) -> torch.optim.Optimizer:
+        """The trainer sets its rate."""
+        return torch.optim.AdamW(self.parameters(), betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+
+    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Each trained weight, whole, under its name in `network`. Read it to the end."""
+        return ((name, each.detach()) for name, each in self.network.named_parameters() if each.requires_grad)
+
+    def set_weights(self, weights: Sequence[Tensor]) -> None:
+        with self.model.updating(), torch.no_grad():
+            for parameter, each in zip(self.parameters(), weights, strict=True):
+                parameter.copy_(each.view(parameter.shape))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether `network` has all of the weights, unrounded."""
+        return not (self.settings.qlora or self._rounded)
+
+    def _recomputed(self, tree: Tree) -> float:
+        """The share of layers whose activations do not fit the budget."""
+        kept = min(self.budget.most, tree.kept_tokens or self.budget.most)
+        if len(tree.trie) <= kept or not self.network.supports_gradient_checkpointing:
+            return 0.0
+        return budget.recomputed_share(len(tree.trie), kept)
 
     def _logprobs(self, network: Any, tree: Tree, temperature: float) -> Tensor:
         device = network.device
@@ -247,6 +228,50 @@ class Policy:
             else:
                 yield from [None] * len(each.completion)
 
+    def _forward(self, network: Any, work: Callable[[], T]) -> T:
+        """All passes of a network go through here, so that DDP and FSDP can see them."""
+        return work()
+
+    def _control_token_rows(self) -> dict[int, Tensor]:
+        if not isinstance(self.settings, SFTSettings | DAggerSettings):
+            return {}  # GRPO only strengthens what a model writes already
+        rows = distinct_rows(self.model, self._layout)
+        if rows and self._leads:
+            names = ", ".join(self.model.tokenizer.convert_ids_to_tokens(list(rows)))
+            note(f"This model has never learnt to write {names}, and is made ready to.")
+        return rows
+
+    def _make_trainable(self) -> None:
+        torch.manual_seed(self.settings.seed)
+        with self.model.updating():
+            set_rows(self.network, self.new_rows)
+            if self.settings.lora_rank:
+                self.lora = add_lora(self.network, self.settings)
+            else:
+                self.network.requires_grad_(True)
+        _switch_off_dropout(self.network)
+
+    def _distribute(self) -> None:
+        """Where several processes train, spread the network over them."""
+
+    def _choose_kernels(self) -> None:
+        """On CUDA, `deterministic` turns on torch's deterministic algorithms for the whole process."""
+        deterministic = self.settings.deterministic
+        Cores.adapting = not deterministic
+        if deterministic and self.network.device.type == "cuda":
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+        if not self.model.cannot_branch:
+            self.kernel = best_kernel(self.network, self._dtype, cudnn=not deterministic)
+            if not deterministic and self.settings.parallel != "fsdp":
+                use_delta_kernels(self.network, self._dtype)
+
+    @property
+    def _lacks_reference(self) -> bool:
+        """Whether the KL term needs a copy of the network, which is yet to be made."""
+        has_kl = isinstance(self.settings, GRPOSettings) and self.settings.beta > 0
+        return has_kl and self.lora is None and self._reference is None
+
     def _tree_budget(self) -> budget.TreeBudget:
         activations, device = self._measure(), self.network.device
         on_gpu, networks = device.type == "cuda", filter(None, (self.network, self._reference))
@@ -257,9 +282,7 @@ class Policy:
             weights=sum(_local(each).nbytes for network in networks for each in network.parameters()),
             trained=sum(_local(each).nbytes for each in self.parameters()),
         )
-        has_kl = isinstance(self.settings, GRPOSettings) and self.settings.beta > 0
-        to_copy = has_kl and self.lora is None and self._reference is None
-        return budget.tree_budget(self.settings, memory, activations, reference_to_copy=to_copy)
+        return budget.tree_budget(self.settings, memory, activations, reference_to_copy=self._lacks_reference)
 
     def _measure(self) -> budget.Activations:
         """From the tensors that two short passes save for their gradients."""
@@ -273,7 +296,7 @@ class Policy:
         for length in budget.PROBE_LENGTHS:
             with torch.autograd.graph.saved_tensors_hooks(note_storage, lambda tensor: tensor):
                 tree = Tree([Example([1], [2] * length)])
-                logprobs = self._through(self.network, partial(self._logprobs, self.network, tree, 1.0))
+                logprobs = self._forward(self.network, partial(self._logprobs, self.network, tree, 1.0))
             for weight in self.network.parameters():
                 storages.pop(id(_local(weight).untyped_storage()), None)
             found.append(sum(each.nbytes() for each in storages.values()))
@@ -289,6 +312,16 @@ class Policy:
         )
 
 
+def per_token(tree: Tree, field: str, like: Tensor) -> Tensor:
+    """A number that each example has, repeated for each of its targets."""
+    return like.new_tensor([getattr(each, field) for each in tree.examples for _ in each.completion])
+
+
+def check_finite(loss: float) -> None:
+    if not math.isfinite(loss):
+        raise TracegymError("The loss is no longer finite. Lower --learning-rate.")
+
+
 def _local(weight: Tensor) -> Tensor:
     """The part of it that this process has."""
     return weight.to_local() if isinstance(weight, DTensor) else weight
@@ -300,8 +333,3 @@ def _switch_off_dropout(network: torch.nn.Module) -> None:
         for name, value in list(vars(module).items()):
             if isinstance(value, float) and "dropout" in name:
                 setattr(module, name, 0.0)
-
-
-def per_token(tree: Tree, field: str, like: Tensor) -> Tensor:
-    """A number that each example has, repeated for each of its targets."""
-    return like.new_tensor([getattr(each, field) for each in tree.examples for _ in each.completion])

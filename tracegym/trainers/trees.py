@@ -39,8 +39,8 @@ class Tree:
         self.targets: list[int] = []
         #: How many nodes' activations there is room for, once a policy has said.
         self.kept_tokens: int | None = None
-        #: The trainer's log-probabilities of the targets under the weights that another engine sampled with.
-        self.before: list[float] | None = None
+        #: The targets' log-probabilities before a round's first update, where they are not the sampler's.
+        self.proximal_logprobs: list[float] | None = None
         path, inputs = list[int](), list[int]()
         for example in examples:
             before, shared = len(self.trie), shared_length(inputs, inputs := example.inputs)

@@ -12,7 +12,8 @@ from tests import tiny
 from tracegym import Message, Step, Trajectory
 from tracegym.core.settings import GRPOSettings
 from tracegym.core.trajectory import Tokens
-from tracegym.trainers.grpo.groups import backward, group_examples
+from tracegym.trainers.advantages import group_examples
+from tracegym.trainers.grpo.loss import backward
 from tracegym.trainers.policy import Policy
 
 # The second group's rewards are all equal, so it has no advantage but still counts in the denominators.

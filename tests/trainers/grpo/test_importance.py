@@ -5,8 +5,8 @@ import torch
 
 from tests import tiny
 from tracegym.core.settings import GRPOSettings
-from tracegym.trainers.grpo.groups import backward
 from tracegym.trainers.grpo.health import symptoms
+from tracegym.trainers.grpo.loss import backward
 from tracegym.trainers.policy import Policy
 from tracegym.trainers.trees import Example, Tree
 

@@ -14,7 +14,9 @@ from tracegym import InputError, Message, Step, Trajectory
 from tracegym.core.settings import GRPOSettings
 from tracegym.core.trajectory import Tokens
 from tracegym.pipeline.agents import AgentSettings, Setup
-from tracegym.trainers.grpo import groups, rollouts
+from tracegym.trainers.advantages import group_examples, without_calls_before
+from tracegym.trainers.grpo import rollouts
+from tracegym.trainers.grpo.loss import backward
 from tracegym.trainers.policy import Policy
 
 pytestmark = pytest.mark.filterwarnings("ignore::tracegym.TracegymWarning")
@@ -62,8 +64,8 @@ def test_only_calls_that_are_more_than_one_update_old_lose_their_loss():
         steps = [Step(messages=[], output=said, tokens=tokens, policy_version=each) for each in versions]
         return Trajectory(id="run", steps=steps)
 
-    recent, share = groups.without_calls_before(4, [[(run(3, 4, 5), 1.0), (run(2), 0.0)]])
-    examples = groups.group_examples(recent, GRPOSettings(), 10)
+    recent, share = without_calls_before(4, [[(run(3, 4, 5), 1.0), (run(2), 0.0)]])
+    examples = group_examples(recent, GRPOSettings(), 10)
     assert ([each.sampled_in.policy_version for each in examples], share) == ([4, 5], 0.5)
     assert all(each.advantage > 0.5 for each in examples)  # the old rollout is still the baseline
 
@@ -74,10 +76,10 @@ def test_a_token_of_the_last_weights_is_weighed_by_its_importance_ratio():
     steps = tiny.ask(policy.model, [[Message(role="user", content="Hi")]] * 2, temperature=1.0, max_tokens=12)
     for network in (policy.network, plain):
         tiny.nudge(network, 0.005)
-    examples = groups.group_examples(
+    examples = group_examples(
         [[(Trajectory(id="run", steps=[step]), float(at)) for at, step in enumerate(steps)]], settings, 12
     )
-    metrics = groups.backward(policy, policy.pack(examples), settings, behind=True)
+    metrics = backward(policy, policy.pack(examples), settings, stale=True)
     for each in examples:
         now = tiny.one_by_one(plain, each.prompt, each.completion)
         ratio = (now.detach() - torch.tensor(each.old_logprobs)).exp().clamp(max=1.1)

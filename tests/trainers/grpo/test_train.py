@@ -6,7 +6,8 @@ import tracegym
 from tests import tiny
 from tracegym import Environment, InfraError, Score, TracegymError, TracegymWarning, Trajectory
 from tracegym.core.settings import GRPOSettings
-from tracegym.trainers.grpo.groups import backward, group_examples, rewarded
+from tracegym.trainers.advantages import group_examples, rewarded
+from tracegym.trainers.grpo.loss import backward
 from tracegym.trainers.policy import Policy
 from tracegym.trainers.trees import pack
 

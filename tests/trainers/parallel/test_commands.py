@@ -184,7 +184,7 @@ def test_a_recipe_is_refused_before_any_episode(keys, message, home, tmp_path, m
     assert not (tmp_path / "traces.db").exists()
 
 
-@pytest.mark.parametrize("where", ["_place", "logprobs"])
+@pytest.mark.parametrize("where", ["_distribute", "logprobs"])
 @pytest.mark.parametrize("stage", ["sft", "grpo"])
 def test_a_full_gpu_gets_a_message_and_a_remedy(stage, where, home, tmp_path, monkeypatch):
     def full(*_):

@@ -12,7 +12,7 @@ from tests.trainers.test_trees import rollouts
 from tracegym import InputError
 from tracegym.core.settings import GRPOSettings
 from tracegym.trainers import journal
-from tracegym.trainers.grpo.groups import backward
+from tracegym.trainers.grpo.loss import backward
 from tracegym.trainers.network.loading import Types
 from tracegym.trainers.parallel.policy import SharedPolicy, balanced, heaviest
 from tracegym.trainers.parallel.starting import started_ranks

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tracegym.core.errors import InfraError, InputError, LimitError, warn
 from tracegym.core.message import Message
-from tracegym.core.protocols import Model
+from tracegym.core.protocols import BasicModel, Model, as_model
 from tracegym.core.trajectory import Request, Sampling, Step
 
 #: Characters of a prompt. Every call of every episode pays for it.
@@ -73,7 +73,8 @@ class Revising(Model):
     The reviewer is given the request's messages alone, and the benchmark's answer is in none of them.
     """
 
-    def __init__(self, policy: Model, reviewer: Model, timeout: float) -> None:
+    def __init__(self, policy: BasicModel, reviewer: Model, timeout: float) -> None:
+        policy = as_model(policy)
         if policy.answers_alone or policy.origin == "expert":
             raise InputError(f"{policy.name} reads no system prompt. Leave out --reviewer.")
         self.name, self._policy, self._reviewer, self._timeout = policy.name, policy, reviewer, timeout

@@ -1,1 +1,1 @@
-"""GRPO: try each task several times through the real agent, and move toward the better attempts."""
+"""GRPO. Start at `train`. `health` reads the metrics without torch, for the viewer too."""

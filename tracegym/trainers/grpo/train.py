@@ -1,4 +1,8 @@
-"""GRPO: try each task several times through the real agent, and move toward the better attempts."""
+"""GRPO: try each task several times through the real agent, and move toward the better attempts.
+
+`loop.run_rounds` draws the tasks of each round, and calls `_GRPO.run_round` with them. That gets the
+rollouts from `rollouts`, turns them into examples with `advantages`, and follows the gradient of `loss`.
+"""
 
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,8 +18,9 @@ from tracegym.core.settings import GRPOSettings
 from tracegym.core.specs import open_model
 from tracegym.core.trajectory import Task, Trajectory
 from tracegym.rollouts.runner import Runner
+from tracegym.trainers.advantages import Group, group_examples, rewarded, without_calls_before
 from tracegym.trainers.grpo import health
-from tracegym.trainers.grpo.groups import Group, rewarded, update, without_calls_before
+from tracegym.trainers.grpo.loss import backward
 from tracegym.trainers.grpo.rollouts import Rollouts, guided_groups
 from tracegym.trainers.journal import Journal
 from tracegym.trainers.loop import Round, run_rounds, solve_metrics
@@ -49,48 +54,54 @@ class _GRPO:
     weights: Mapping[str, float]
     settings: GRPOSettings
     teacher: Model | None
-    source: Rollouts
+    rollouts: Rollouts
     #: The sampler's version before the last update. What it sampled before that is too old to learn from.
-    oldest: int = 0
+    oldest_version: int = 0
     name = "grpo"
     title = "GRPO"
 
     @property
-    def ahead(self) -> int:
-        return int(self.source.overlapping)
+    def lookahead(self) -> int:
+        return int(self.rollouts.overlapping)
 
-    def learn(self, runner: Runner, optimiser: torch.optim.Optimizer, tasks: list[Task], step: int) -> Round:
-        started, overlapping = time.monotonic(), self.source.overlapping
+    def run_round(
+        self, runner: Runner, optimiser: torch.optim.Optimizer, tasks: list[Task], step: int
+    ) -> Round:
+        started, overlapping = time.monotonic(), self.rollouts.overlapping
         runner = replace(runner, tags={"stage": "rollout", "step": str(step)})
-        ended = self.source.take(runner, tasks, step)
-        tasks, rollouts = [task for task, _ in ended], [run for _, runs in ended for run in runs]
+
+        # With overlap, the groups that end first may be of other tasks than those that are started.
+        ended = self.rollouts.take(runner, tasks, step)
         groups = [rewarded(runs, self.weights) for _, runs in ended]
-        if not any(groups):
-            first = rollouts[0]
-            cause = first.score.absent if first.score else first.error
-            raise TracegymError(f"No rollout of step {step} could be scored: {cause}")
-        metrics = self._describe(rollouts, groups)
-        solves = [[rollout.solved for rollout, _ in group] for group in groups]
+        metrics = self._metrics([run for _, runs in ended for run in runs], groups, step)
+        outcomes = [
+            (task, [run.solved for run, _ in group]) for (task, _), group in zip(ended, groups, strict=True)
+        ]
         if self.teacher:
-            stalled = [task for task, found in zip(tasks, solves, strict=True) if found and not any(found)]
+            stalled = [task for task, solves in outcomes if solves and not any(solves)]
             if stalled:
-                self.source.settle()
+                self.rollouts.settle()
             guided = guided_groups(runner, self.teacher, stalled, self.weights, self.settings, step)
             metrics["guided_groups"] = float(len(guided))
             groups += guided
         metrics["rollout_seconds"] = time.monotonic() - started
-        budget = runner.limits.max_turns * runner.limits.max_tokens
+
         if overlapping:
-            groups, metrics["too_old"] = without_calls_before(self.oldest, groups)
-        version = self.policy.sampler.policy_version
-        if learnt := update(self.policy, optimiser, groups, self.settings, budget, overlapping=overlapping):
-            self.oldest = version
-        self.source.consider(time.monotonic() - started)
+            groups, metrics["too_old"] = without_calls_before(self.oldest_version, groups)
+        version, max_length = (
+            self.policy.sampler.policy_version,
+            runner.limits.max_turns * runner.limits.max_tokens,
+        )
+        if learnt := update(
+            self.policy, optimiser, groups, self.settings, max_length, overlapping=overlapping
+        ):
+            self.oldest_version = version
+        self.rollouts.consider(time.monotonic() - started)
         summary = f"solved {metrics['solve_rate']:.0%}, mixed groups {metrics['mixed_groups']:.0%}"
-        return Round(metrics | learnt, list(zip(tasks, solves, strict=True)), summary)
+        return Round(metrics | learnt, outcomes, summary)
 
     def settle(self) -> None:
-        self.source.settle()
+        self.rollouts.settle()
 
     def can_go_on(self) -> bool:
         return True
@@ -98,7 +109,13 @@ class _GRPO:
     def symptoms(self, history: health.History, ended: bool) -> Iterator[tuple[str, str]]:
         return health.symptoms(history, ended=ended)
 
-    def _describe(self, rollouts: Sequence[Trajectory], groups: Sequence[Group]) -> dict[str, float]:
+    def _metrics(
+        self, rollouts: Sequence[Trajectory], groups: Sequence[Group], step: int
+    ) -> dict[str, float]:
+        if not any(groups):
+            first = rollouts[0]
+            cause = first.score.absent if first.score else first.error
+            raise TracegymError(f"No rollout of step {step} could be scored: {cause}")
         scored = [rollout for group in groups for rollout, _ in group]
         logprobs = [p for run in scored for call in run.steps if call.tokens for p in call.tokens.logprobs]
         metrics = solve_metrics(scored) | {
@@ -112,3 +129,25 @@ class _GRPO:
         for name in self.weights:
             metrics[f"reward/{name}"] = fmean(run.score.components[name] for run in scored if run.score)
         return metrics
+
+
+def update(
+    policy: Policy,
+    optimiser: torch.optim.Optimizer,
+    groups: Sequence[Group],
+    settings: GRPOSettings,
+    max_length: int,
+    *,
+    overlapping: bool = False,
+) -> dict[str, float]:
+    """From scored groups to new weights. There are no metrics if the groups have nothing to teach.
+
+    With `overlapping`, episodes go on meanwhile, and these may have been sampled from earlier weights.
+    """
+    metrics = dict[str, float]()
+    if trees := policy.pack(group_examples(groups, settings, max_length)):
+        with policy.learning(sampling=overlapping):
+            for _ in range(settings.updates_per_step):
+                metrics |= backward(policy, trees, settings, stale=overlapping)
+                metrics["grad_norm"] = policy.step(optimiser)
+    return metrics

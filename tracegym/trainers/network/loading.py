@@ -1,7 +1,11 @@
 """Loads a network for training, in the types that its settings and device call for."""
 
+import logging
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +16,6 @@ from tracegym.core.settings import TrainSettings
 from tracegym.engine.linear import cpu_has_bf16
 from tracegym.engine.networks import compute_dtype, load_weights
 from tracegym.engine.sampler.model import HFModel
-from tracegym.trainers.network.kernels import import_bitsandbytes
 
 
 class Types(NamedTuple):
@@ -50,6 +53,27 @@ def within_memory() -> Iterator[None]:
         raise TracegymError(
             f"Training ran out of memory ({cause}). `tracegym plan` says what to change so that it fits."
         ) from error
+
+
+def import_bitsandbytes() -> bool:
+    """Call it before PEFT imports it: on some processors it would fetch code from huggingface.co.
+
+    False if it is not installed.
+    """
+    if not find_spec("bitsandbytes"):
+        return False
+    if "bitsandbytes" not in sys.modules:
+        modules: dict[str, object] = sys.modules  # type: ignore[assignment]
+        logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
+        with ExitStack() as undo:
+            undo.callback(logger.setLevel, logger.level)
+            if "kernels" in modules:
+                undo.callback(modules.update, kernels=modules["kernels"])
+            undo.callback(modules.pop, "kernels")
+            logger.setLevel(logging.ERROR)
+            modules["kernels"] = None  # it then does without
+            import_module("bitsandbytes")
+    return True
 
 
 def _four_bits(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:

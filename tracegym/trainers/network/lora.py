@@ -11,7 +11,7 @@ from torch.nn.functional import silu
 
 from tracegym.core.settings import TrainSettings
 from tracegym.engine.linear import FastLinear, product
-from tracegym.trainers.network.kernels import import_bitsandbytes
+from tracegym.trainers.network.loading import import_bitsandbytes
 
 
 def add_lora(network: torch.nn.Module, settings: TrainSettings) -> Any:

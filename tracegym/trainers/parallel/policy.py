@@ -94,6 +94,8 @@ def cut(tree: Tree, parts: int) -> list[Tree]:
 
 
 class SharedPolicy(Policy):
+    """A method that all ranks must join begins with `_on_all`, which makes the others call it too."""
+
     def __init__(self, model: HFModel, settings: TrainSettings, dtype: torch.dtype, ranks: Ranks) -> None:
         self._ranks, self.processes, self._leads = ranks, ranks.size, not ranks.rank
         self._sharded = settings.parallel == "fsdp"
@@ -110,30 +112,30 @@ class SharedPolicy(Policy):
         device = torch.device("cpu") if settings.parallel == "fsdp" else ranks.device
         return cls(load_model(name, settings, device, types), settings, types.compute, ranks)
 
-    def _place(self) -> None:
+    def _distribute(self) -> None:
         if not self._sharded:
             self._roots[self.network] = replicated(self.network)
             return
-        if self.lora is None and getattr(self.settings, "beta", 0) > 0:  # once sharded, it cannot be copied
+        if self._lacks_reference:  # once sharded, it cannot be copied
             self._reference = copy.deepcopy(self.network).requires_grad_(False)
         for network in filter(None, (self.network, self._reference)):
             self._roots[network] = sharded(network, self._ranks, self._dtype)
 
-    def _through(self, network: Any, work: Callable[[], T]) -> T:
+    def _forward(self, network: Any, work: Callable[[], T]) -> T:
         found: T = self._roots[network](work) if self._sharded or torch.is_grad_enabled() else work()
         return found
 
-    def _all(self, method: str, *arguments: Any) -> None:
+    def _on_all(self, method: str, *arguments: Any) -> None:
         if not self._ranks.rank:
             self._ranks.order(method, *arguments)
 
     def optimiser(self) -> torch.optim.Optimizer:
-        self._all("optimiser")
+        self._on_all("optimiser")
         self._optimiser = made = super().optimiser()
         return made
 
     def fix_reference(self) -> None:
-        self._all("fix_reference")
+        self._on_all("fix_reference")
         if not self._sharded:
             super().fix_reference()
 
@@ -147,7 +149,7 @@ class SharedPolicy(Policy):
     def gradient(self, trees: Sequence[Tree], backward: Callable[[Policy, Tree], T]) -> list[T]:
         places = balanced(trees, self.processes)
         most = max(map(len, places))
-        self._all("_gradient_of_share", backward, most)
+        self._on_all("_gradient_of_share", backward, most)
         found = self._gradient_of_share(backward, most, [[trees[at] for at in share] for share in places])
         results = dict(zip(chain(*places), chain(*found), strict=True))
         return [results[at] for at in range(len(trees))]
@@ -155,7 +157,7 @@ class SharedPolicy(Policy):
     def _gradient_of_share(
         self, backward: Callable[[Policy, Tree], T], most: int, shares: list[list[Tree]] | None = None
     ) -> list[list[T]]:
-        trees = self._ranks.deal(shares)
+        trees = self._ranks.scatter(shares)
         # FSDP exchanges weights in each pass, and DDP gradients in the last.
         passes = [*trees, *[_FILLER] * ((most if self._sharded else 1) - len(trees))]
         results = []
@@ -166,14 +168,14 @@ class SharedPolicy(Policy):
         for each in self.parameters():  # both take the mean over ranks, and the loss is a sum
             if each.grad is not None:
                 each.grad *= self.processes
-        return self._ranks.collect(results[: len(trees)])
+        return self._ranks.gather(results[: len(trees)])
 
     def clear_gradient(self) -> None:
-        self._all("clear_gradient")
+        self._on_all("clear_gradient")
         super().clear_gradient()
 
     def step(self, optimiser: torch.optim.Optimizer) -> float:
-        self._all("_step_at", optimiser.param_groups[0]["lr"])
+        self._on_all("_step_at", optimiser.param_groups[0]["lr"])
         return super().step(optimiser)
 
     def _step_at(self, rate: float) -> None:
@@ -182,11 +184,11 @@ class SharedPolicy(Policy):
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         if self._sharded:
-            self._all("_give_weights")
+            self._on_all("_give_weights")
         for name, each in super().named_weights():
             yield name, each.full_tensor() if isinstance(each, DTensor) else each
         if self._sharded:  # an aborted NCCL exchange returns as if it had worked; this one would fail
-            self._ranks.collect(None)
+            self._ranks.gather(None)
 
     def _give_weights(self) -> None:
         deque(self.named_weights(), 0)
@@ -196,7 +198,7 @@ class SharedPolicy(Policy):
         parameters = self.parameters()
         if not self._ranks.rank:  # a wrong shape must be found before the others wait for it
             weights = [each.view(own.shape) for own, each in zip(parameters, weights, strict=True)]
-        self._all("set_weights", [])
+        self._on_all("set_weights", [])
         with self.model.updating():
             for place, own in enumerate(parameters):
                 whole = torch.empty(own.shape, dtype=own.dtype, device=own.device)
@@ -206,11 +208,11 @@ class SharedPolicy(Policy):
                 own.copy_(whole)
 
     def save_shards(self, folder: Path) -> None:
-        self._all("save_shards", folder.absolute())
+        self._on_all("save_shards", folder.absolute())
         shards.save(self.network, self._optimiser, folder, self._ranks.control)
 
     def load_shards(self, folder: Path) -> None:
-        self._all("load_shards", folder.absolute())
+        self._on_all("load_shards", folder.absolute())
         with self.model.updating():
             shards.load(self.network, self._optimiser, folder, self._ranks.control)
 

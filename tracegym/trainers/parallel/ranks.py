@@ -38,13 +38,13 @@ class Ranks:
         dist.broadcast_object_list(box, src=0, group=self.control)
         return box[0]
 
-    def deal(self, shares: list[Any] | None) -> Any:
+    def scatter(self, shares: list[Any] | None) -> Any:
         """Rank 0 gives a share for each rank, and each gets its own."""
         box = [None]
         dist.scatter_object_list(box, shares, src=0, group=self.control)
         return box[0]
 
-    def collect(self, mine: Any) -> list[Any]:
+    def gather(self, mine: Any) -> list[Any]:
         """Every rank's value on rank 0, and nothing on the others."""
         found: list[Any] = [] if self.rank else [None] * self.size
         dist.gather_object(mine, found or None, dst=0, group=self.control)

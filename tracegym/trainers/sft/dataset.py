@@ -24,7 +24,7 @@ SAMPLED_RUNS = 300
 _LONGEST_LABEL = 500
 
 
-class Brief(NamedTuple):
+class RunSummary(NamedTuple):
     """What the data report needs of a run."""
 
     id: str
@@ -44,8 +44,8 @@ class Brief(NamedTuple):
         return cls(run.id, label, answer, task)
 
 
-class Lessons:
-    """`lessons[i]` is the examples of one run. Only a `Catalogue` can be streamed."""
+class SFTDataset:
+    """`dataset[i]` is the examples of one run. Only a `Catalogue` can be streamed."""
 
     def __init__(
         self,
@@ -59,10 +59,10 @@ class Lessons:
         self._runs, self._seed = runs, settings.seed
         #: How many runs `known` holds, when it is a sample of them.
         self.sampled: int | None = None
-        self.kept: list[Brief] = []
-        self.unused: list[Brief] = []
+        self.kept: list[RunSummary] = []
+        self.unused: list[RunSummary] = []
         if isinstance(runs, Catalogue):
-            self.known = self._look_through(runs, why_not)
+            self.known = self._scan(runs, why_not)
         else:
             self.known = self._tokenise(runs, why_not=why_not)
         self.amount = amount_of(
@@ -73,8 +73,8 @@ class Lessons:
             self.amount = self.amount.times(scale)
             self.known.dropped = {why: each.times(scale) for why, each in self.known.dropped.items()}
         else:
-            self.kept = [*map(Brief.of, self.known.kept)]
-            self.unused += map(Brief.of, self.known.unused)
+            self.kept = [*map(RunSummary.of, self.known.kept)]
+            self.unused += map(RunSummary.of, self.known.unused)
 
     def __len__(self) -> int:
         return len(self.kept)
@@ -91,24 +91,24 @@ class Lessons:
         runs = self._runs.outlines() if isinstance(self._runs, Catalogue) else self.known.kept
         return (run.task for run in runs if run.task and run.id in kept)
 
-    def _look_through(self, runs: Catalogue, why_not: WhyNot | None) -> Examples:
+    def _scan(self, runs: Catalogue, why_not: WhyNot | None) -> Examples:
         left_out = defaultdict[str, list[str]](list)
         for outline in runs.outlines():
             if reason := why_not and why_not(outline):
                 left_out[reason].append(outline.id)
-            (self.unused if reason else self.kept).append(Brief.of(outline))
+            (self.unused if reason else self.kept).append(RunSummary.of(outline))
         ids = [each.id for each in self.kept]
         known, read = self._read(runs, ids if len(ids) <= MOST_RUNS else [], MOST_TOKENS)
         if read < len(ids):
-            known, self.sampled = self._read(runs, self._some(ids, MOST_RUNS), MOST_TOKENS, SAMPLED_RUNS)
+            known, self.sampled = self._read(runs, self._sample(ids, MOST_RUNS), MOST_TOKENS, SAMPLED_RUNS)
         most = (SAMPLED_RUNS if self.sampled else MOST_RUNS) // 4
         for reason, ids in left_out.items():
-            counted, read = self._read(runs, self._some(ids, most), MOST_TOKENS // 4, reason=reason)
+            counted, read = self._read(runs, self._sample(ids, most), MOST_TOKENS // 4, reason=reason)
             amount = counted.left_out.get(reason, Amount()).times(len(ids) / read)
             known.left_out[reason] = amount.model_copy(update={"trajectories": len(ids)})
         return known
 
-    def _some(self, ids: Sequence[str], most: int) -> list[str]:
+    def _sample(self, ids: Sequence[str], most: int) -> list[str]:
         return random.Random(self._seed).sample(ids, min(len(ids), most))
 
     def _read(

@@ -16,7 +16,7 @@ from tracegym.core.verifiers import MOST_CHOICES, choices_among, label_key
 from tracegym.trainers.data_report import DataReport, Duplicates, Lengths
 from tracegym.trainers.examples import Examples, WhyNot, sha256_of
 from tracegym.trainers.policy import Policy
-from tracegym.trainers.sft.dataset import Brief, Lessons
+from tracegym.trainers.sft.dataset import RunSummary, SFTDataset
 from tracegym.trainers.trees import Example, Tree
 
 _SAMPLED_BATCHES = 25
@@ -32,41 +32,41 @@ def survey(
     why_not: WhyNot | None = None,
     *,
     dry_run: bool = False,
-) -> tuple[Lessons, DataReport]:
+) -> tuple[SFTDataset, DataReport]:
     """Changes neither the weights nor any random state."""
     limit = min(settings.max_length, policy.model.context)
-    lessons = Lessons(trajectories, policy.model.chat, limit, settings, why_not)
-    known, lengths = lessons.known, sorted(lessons.known.lengths) or [0]
-    updates = settings.epochs * math.ceil(len(lessons) / settings.batch_size)
+    dataset = SFTDataset(trajectories, policy.model.chat, limit, settings, why_not)
+    known, lengths = dataset.known, sorted(dataset.known.lengths) or [0]
+    updates = settings.epochs * math.ceil(len(dataset) / settings.batch_size)
     whole = dry_run or updates >= _LONG_RUN_UPDATES
     each = _seconds_for_an_update(policy, known, settings, whole) if known.groups else None
-    labels = _labels([*lessons.kept, *lessons.unused])
-    kept, dropped = labels[: len(lessons)], labels[len(lessons) :]
+    labels = _labels([*dataset.kept, *dataset.unused])
+    kept, dropped = labels[: len(dataset)], labels[len(dataset) :]
     shown = [label for label, _ in Counter(filter(None, labels)).most_common(MOST_CHOICES)]
     too_long = sum(length > limit for length in lengths)
-    return lessons, DataReport(
-        kept=lessons.amount,
+    return dataset, DataReport(
+        kept=dataset.amount,
         dropped={**known.left_out, **known.dropped},
         labels=_counts(kept, shown),
         labels_dropped=_counts(dropped, shown),
         other_labels=sum(bool(label) and label not in shown for label in kept),
         unlabelled=kept.count(""),
-        duplicates=_duplicates(lessons, kept),
+        duplicates=_duplicates(dataset, kept),
         lengths=Lengths(
             median=lengths[len(lengths) // 2],
             p95=lengths[math.ceil(0.95 * len(lengths)) - 1],
             longest=lengths[-1],
             context=policy.model.context,
             limit=limit,
-            too_long=round(too_long * len(lessons) / lessons.sampled) if lessons.sampled else too_long,
+            too_long=round(too_long * len(dataset) / dataset.sampled) if dataset.sampled else too_long,
         ),
         updates=updates,
         estimated_seconds=each and updates * each,
-        sampled=lessons.sampled,
+        sampled=dataset.sampled,
     )
 
 
-def _labels(runs: Sequence[Brief]) -> list[str]:
+def _labels(runs: Sequence[RunSummary]) -> list[str]:
     """Each run's label in one spelling, or "". Solved runs' own answers count where they are choices."""
     both = [run.label or run.answer for run in runs]
     spelt = dict[str, str]()
@@ -79,9 +79,9 @@ def _counts(labels: Sequence[str], shown: Sequence[str]) -> dict[str, int]:
     return dict(counts.most_common())
 
 
-def _duplicates(lessons: Lessons, labels: Sequence[str]) -> Duplicates:
-    by_task, groups = defaultdict[str, list[str]](list), lessons.known.groups
-    for run, label in zip(lessons.kept, labels, strict=True):
+def _duplicates(dataset: SFTDataset, labels: Sequence[str]) -> Duplicates:
+    by_task, groups = defaultdict[str, list[str]](list), dataset.known.groups
+    for run, label in zip(dataset.kept, labels, strict=True):
         if run.task is not None:
             by_task[run.task].append(label)
     return Duplicates(
@@ -126,11 +126,11 @@ def _nodes(trees: Sequence[Tree]) -> int:
 @torch.enable_grad()
 def _time(policy: Policy, trees: Sequence[Tree]) -> float:
     started = time.perf_counter()
-    policy.gradient(trees, _there_and_back)
+    policy.gradient(trees, _forward_and_backward)
     return time.perf_counter() - started
 
 
-def _there_and_back(policy: Policy, tree: Tree) -> float:
+def _forward_and_backward(policy: Policy, tree: Tree) -> float:
     loss = policy.logprobs(tree).mean()
     torch.autograd.backward(loss)
     return loss.item()  # waits for a GPU to finish

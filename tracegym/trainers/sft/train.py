@@ -20,49 +20,14 @@ from tracegym.core.overlap import marks_of
 from tracegym.core.settings import SFTSettings
 from tracegym.core.system.progress import note, progress
 from tracegym.core.trajectory import Trajectory
+from tracegym.trainers.cross_entropy import backward, cross_entropy, pack_batch
 from tracegym.trainers.examples import WhyNot, sha256_of
 from tracegym.trainers.journal import Journal
-from tracegym.trainers.losses import check_finite, imitate, imitation_loss, trees_to_imitate
 from tracegym.trainers.network.loading import within_memory
-from tracegym.trainers.policy import Policy
-from tracegym.trainers.sft.dataset import Lessons
+from tracegym.trainers.policy import Policy, check_finite
+from tracegym.trainers.sft.dataset import SFTDataset
 from tracegym.trainers.sft.survey import survey
 from tracegym.trainers.trees import Tree
-
-
-class Course:
-    """Begins after the updates that `saved` has."""
-
-    def __init__(
-        self,
-        policy: Policy,
-        lessons: Lessons,
-        settings: SFTSettings,
-        optimiser: torch.optim.Optimizer,
-        saved: dict[str, Any],
-    ) -> None:
-        self.policy, self._lessons, self._saved = policy, lessons, saved
-        batches, done = _batches(len(lessons), settings), len(saved["history"])
-        warm_up = math.ceil(0.05 * len(batches)) if len(batches) > 1 else 0
-        self.schedule = get_linear_schedule_with_warmup(optimiser, warm_up, len(batches), last_epoch=done - 1)
-        self.batches = batches[done:]
-
-    def trees(self, runs: Sequence[int]) -> list[Tree]:
-        return trees_to_imitate(self.policy, [self._lessons[run] for run in runs])
-
-    def read(self, trees: list[Tree]) -> list[Tree]:
-        """Count them into the hash of a streamed store. Apart from `trees`, which a loader calls ahead."""
-        if self._lessons.sampled:
-            read = sha256_of(example for tree in trees for example in tree.examples)
-            self._saved["digest"] = hashlib.sha256(f"{self._saved['digest']}{read}".encode()).hexdigest()
-        return trees
-
-
-def _batches(count: int, settings: SFTSettings) -> list[list[int]]:
-    """The runs of each update, in the order that TRL would take them."""
-    streams = (torch.Generator().manual_seed(settings.seed + epoch) for epoch in range(settings.epochs))
-    orders = (torch.randperm(count, generator=each) for each in streams)
-    return [batch.tolist() for order in orders for batch in order.split(settings.batch_size)]
 
 
 @within_memory()
@@ -75,10 +40,10 @@ def train(
     journal: Journal | None = None,
 ) -> Stage:
     """Teach the policy every step of the trajectories. The loss is the mean over a batch's reply tokens."""
-    lessons, report = survey(policy, trajectories, settings, why_not)
+    dataset, report = survey(policy, trajectories, settings, why_not)
     note(report.text())
-    dropped = {reason: amount.steps for reason, amount in lessons.known.dropped.items()}
-    if not lessons.known.groups:
+    dropped = {reason: amount.steps for reason, amount in dataset.known.dropped.items()}
+    if not dataset.known.groups:
         counts = "; ".join(f"{count} {reason}" for reason, count in dropped.items() if count)
         raise InputError(
             f"Nothing is left to train on. Dropped: {counts or 'nothing, as no step was given'}."
@@ -96,10 +61,10 @@ def train(
                 advance(f"loss {metrics['loss']:.3f}")
 
             if policy.processes > 1:
-                _on_several(Course(policy, lessons, settings, optimiser, state), record)
+                _train_distributed(_Batches(policy, dataset, settings, optimiser, state), record)
             else:
                 with tempfile.TemporaryDirectory() as scratch, _unchanged_by_trl(policy.network):
-                    trainer = TreeSFTTrainer(policy, lessons, settings, scratch, optimiser, state)
+                    trainer = TreeSFTTrainer(policy, dataset, settings, scratch, optimiser, state)
                     trainer.add_callback(_Report(record))
                     trainer.train()
     data = {
@@ -107,21 +72,56 @@ def train(
         "steps": report.kept.steps,
         "reply_tokens": report.kept.reply_tokens,
         "dropped": dropped,
-        "left_out": {reason: amount.trajectories for reason, amount in lessons.known.left_out.items()},
-        "sha256": state["digest"] if lessons.sampled else lessons.known.sha256,
+        "left_out": {reason: amount.trajectories for reason, amount in dataset.known.left_out.items()},
+        "sha256": state["digest"] if dataset.sampled else dataset.known.sha256,
         "report": report.model_dump(),
-        **marks_of(lessons.tasks()),
+        **marks_of(dataset.tasks()),
     }
     return Stage(name="sft", settings=settings.model_dump(), data=data, history=state["history"])
 
 
-def _on_several(course: Course, record: Callable[[dict[str, float]], None]) -> None:
+class _Batches:
+    """The batches that are left after the updates that `saved` has, and the learning rate's schedule."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        dataset: SFTDataset,
+        settings: SFTSettings,
+        optimiser: torch.optim.Optimizer,
+        saved: dict[str, Any],
+    ) -> None:
+        self.policy, self._dataset, self._saved = policy, dataset, saved
+        batches, done = _shuffled_batches(len(dataset), settings), len(saved["history"])
+        warm_up = math.ceil(0.05 * len(batches)) if len(batches) > 1 else 0
+        self.schedule = get_linear_schedule_with_warmup(optimiser, warm_up, len(batches), last_epoch=done - 1)
+        self.left = batches[done:]
+
+    def trees(self, runs: Sequence[int]) -> list[Tree]:
+        return pack_batch(self.policy, [self._dataset[run] for run in runs])
+
+    def hashed(self, trees: list[Tree]) -> list[Tree]:
+        """Count them into the hash of a streamed store. Apart from `trees`, which a loader calls ahead."""
+        if self._dataset.sampled:
+            read = sha256_of(example for tree in trees for example in tree.examples)
+            self._saved["digest"] = hashlib.sha256(f"{self._saved['digest']}{read}".encode()).hexdigest()
+        return trees
+
+
+def _shuffled_batches(count: int, settings: SFTSettings) -> list[list[int]]:
+    """The runs of each update, in the order that TRL would take them."""
+    streams = (torch.Generator().manual_seed(settings.seed + epoch) for epoch in range(settings.epochs))
+    orders = (torch.randperm(count, generator=each) for each in streams)
+    return [batch.tolist() for order in orders for batch in order.split(settings.batch_size)]
+
+
+def _train_distributed(batches: _Batches, record: Callable[[dict[str, float]], None]) -> None:
     """TRL would deal rows to the ranks. Here a row is a whole update, and its trees are dealt by tokens."""
-    for runs in course.batches:
-        loss = imitate(course.policy, course.read(course.trees(runs)))
-        rate = course.schedule.get_last_lr()[0]
-        norm = course.policy.step(course.schedule.optimizer)
-        course.schedule.step()
+    for runs in batches.left:
+        loss = backward(batches.policy, batches.hashed(batches.trees(runs)))
+        rate = batches.schedule.get_last_lr()[0]
+        norm = batches.policy.step(batches.schedule.optimizer)
+        batches.schedule.step()
         record({"loss": loss, "grad_norm": norm, "learning_rate": rate})
 
 
@@ -138,13 +138,13 @@ class TreeSFTTrainer(SFTTrainer):  # type: ignore[misc]
     def __init__(
         self,
         policy: Policy,
-        lessons: Lessons,
+        dataset: SFTDataset,
         settings: SFTSettings,
         scratch: str,
         optimiser: torch.optim.Optimizer,
         saved: dict[str, Any],
     ) -> None:
-        self._policy, self._course = policy, Course(policy, lessons, settings, optimiser, saved)
+        self._policy, self._batches = policy, _Batches(policy, dataset, settings, optimiser, saved)
         config = _OneDeviceConfig(
             output_dir=scratch,
             per_device_train_batch_size=1,
@@ -167,22 +167,22 @@ class TreeSFTTrainer(SFTTrainer):  # type: ignore[misc]
         super().__init__(
             model=policy.lora or policy.network,
             args=config,
-            train_dataset=Dataset.from_dict({"runs": self._course.batches}),
-            optimizers=(optimiser, self._course.schedule),
+            train_dataset=Dataset.from_dict({"runs": self._batches.left}),
+            optimizers=(optimiser, self._batches.schedule),
             data_collator=self._collate,
             processing_class=copy.deepcopy(policy.model.tokenizer),
         )
         self.remove_callback(PrinterCallback)
 
     def _collate(self, rows: list[dict[str, list[int]]]) -> dict[str, list[Tree]]:
-        return {"trees": self._course.trees(rows[0]["runs"])}
+        return {"trees": self._batches.trees(rows[0]["runs"])}
 
     def compute_loss(self, model: Any, inputs: dict[str, Tree], *_: Any, **__: Any) -> Tensor:
-        return imitation_loss(self._policy, inputs["tree"])
+        return cross_entropy(self._policy, inputs["tree"])
 
     def training_step(self, model: Any, inputs: dict[str, list[Tree]], *args: Any, **kwargs: Any) -> Tensor:
         """One backward pass for each tree, so that only one tree's activations are held."""
-        step, trees = super().training_step, self._course.read(inputs["trees"])
+        step, trees = super().training_step, self._batches.hashed(inputs["trees"])
         loss = torch.zeros((), device=self._policy.network.device)
         for tree in trees:
             with self._policy.model.cores.shared():

@@ -69,6 +69,10 @@ class Forgetful(Deaf):
         return step.model_copy(update={"messages": step.messages[:1]})
 
 
+class Nameless:
+    complete = Deaf.complete
+
+
 class OneLoop(Deaf):
     def __init__(self):
         self.lock = asyncio.Lock()
@@ -171,6 +175,7 @@ class Amnesic(VirtualSandbox):
         (TenCalls, ["the agent has no turn limit of its own"]),
         (RecordsNothing, ["a recorded agent reports its run"]),
         (Deaf, IGNORES),
+        (Nameless, ["loads"]),
         (Forgetful, ["tool results are taken", *IGNORES]),
         (OneLoop, [*IGNORES, "requests run at once on any loop"]),
         (FirstScoreStands, ["a late score replaces the first"]),

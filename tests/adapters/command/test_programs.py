@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import tracegym
-from tests.app.gateway.clients import LOOK, command, result, until, user
+from tests.app.gateway.clients import LOOK, Served, command, echo, result, until, user
 from tests.scripted import ScriptedModel, call, in_turn, say
 from tracegym import Environment, InfraError, InputError, Task, TracegymError, TracegymWarning
 from tracegym.adapters.plain import PlainAgent
@@ -162,14 +162,15 @@ def test_a_live_tool_runs_and_is_recorded(play, tmp_path):
     assert (tmp_path / "ran").read_text() == "wipe"
 
 
-def test_tasks_recorded_by_the_gateway_are_replayed_without_running_the_tools(play, start, tmp_path):
-    served = start()
-    for number in range(6):
-        asking, episode = served.chat(user(f"Q{number}"), tools=[LOOK])
-        served.chat(user(f"Q{number}"), asking, result(asking, "benign"), tools=[LOOK])
-        served.post(f"episodes/{episode}/score", json={"answer": "re: benign"})
+def test_tasks_recorded_by_the_gateway_are_replayed_without_running_the_tools(play, tmp_path):
+    model, store = ScriptedModel(echo), tmp_path / "recorded.db"
+    with tracegym.serve(model, store=store, port=0) as gateway, Served(gateway, model, store) as served:
+        for number in range(6):
+            asking, episode = served.chat(user(f"Q{number}"), tools=[LOOK])
+            served.chat(user(f"Q{number}"), asking, result(asking, "benign"), tools=[LOOK])
+            served.post(f"episodes/{episode}/score", json={"answer": "re: benign"})
     program = agent(own=[LOOK["function"]], ran=str(tmp_path / "ran"))
-    [run] = play(program, served.model, benchmark=f"store:{served.store}")
+    [run] = play(program, model, benchmark=f"store:{store}")
     assert (run.solved, [each.source for each in run.tool_results]) == (True, ["recorded"])
     assert not (tmp_path / "ran").exists()
 

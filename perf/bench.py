@@ -5,8 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from perf.demo import Recipe
 from perf.sides import Side
-from tracegym.app.demo import Recipe
 from tracegym.core.chat import ChatFormat
 from tracegym.core.settings import TrainSettings
 

@@ -23,7 +23,7 @@ from tracegym.core.chat import ChatFormat
 from tracegym.core.specs import open_benchmark
 from tracegym.core.system.progress import progress
 from tracegym.core.wire import read_request
-from tracegym.pipeline.running import first_tasks
+from tracegym.pipeline.agents import first_tasks
 
 MAX_TURNS, MAX_TOKENS = 7, 64
 

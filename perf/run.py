@@ -11,13 +11,13 @@ if not __package__:  # run as a script: `perf` must be importable, and its modul
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from perf.bench import Bench
+from perf.demo import Recipe
 from perf.grpo_rows import GENERATIONS
 from perf.results import text
 from perf.rows import NAMES, USUAL, measure
 from perf.sft_rows import BATCHINGS
 from perf.sides import own_process
 from tracegym import InputError, TracegymError
-from tracegym.app.demo import Recipe
 
 
 @click.command(epilog=f"Rows: {', '.join(NAMES)}.")

@@ -4,8 +4,8 @@ import random
 from collections.abc import Callable, Sequence
 from itertools import count, islice
 
+from perf.demo import Recipe
 from tracegym import Message, Step, Task, Trajectory
-from tracegym.app.demo import Recipe
 from tracegym.core.benchmark import draw_tasks, training_tasks
 from tracegym.core.message import ToolSchema
 from tracegym.core.specs import open_adapter, open_benchmark, open_model

@@ -7,7 +7,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tracegym.app.demo import demo as demo
     from tracegym.app.doctor import doctor as doctor
     from tracegym.app.gateway import serve as serve
     from tracegym.app.load import load as load
@@ -15,6 +14,8 @@ if TYPE_CHECKING:
     from tracegym.app.plugins import list_plugins as list_plugins
     from tracegym.app.record import episode as episode
     from tracegym.app.record import record as record
+    from tracegym.app.run import demo as demo
+    from tracegym.app.run import run as run
     from tracegym.app.scaffolding import new_plugin as new_plugin
     from tracegym.app.transfer import export_traces as export_traces
     from tracegym.app.transfer import import_traces as import_traces
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from tracegym.core.errors import TracegymError as TracegymError
     from tracegym.core.errors import TracegymWarning as TracegymWarning
     from tracegym.core.formats import Lose as Lose
+    from tracegym.core.formats import Piece as Piece
     from tracegym.core.formats import Record as Record
     from tracegym.core.hooks import Lazy as Lazy
     from tracegym.core.hooks import hookimpl as hookimpl
@@ -51,15 +53,14 @@ if TYPE_CHECKING:
     from tracegym.core.trajectory import Trajectory as Trajectory
     from tracegym.evaluation.comparison import Comparison as Comparison
     from tracegym.evaluation.results import Evaluation as Evaluation
+    from tracegym.pipeline.collect import collect as collect
     from tracegym.pipeline.compare import compare as compare
+    from tracegym.pipeline.dagger import train_dagger as train_dagger
+    from tracegym.pipeline.evaluate import evaluate as evaluate
     from tracegym.pipeline.evolve import evolve as evolve
     from tracegym.pipeline.export import export_checkpoint as export_checkpoint
-    from tracegym.pipeline.grpo import train_dagger as train_dagger
     from tracegym.pipeline.grpo import train_grpo as train_grpo
     from tracegym.pipeline.planning.plan import plan as plan
-    from tracegym.pipeline.recipe.run import run as run
-    from tracegym.pipeline.running import collect as collect
-    from tracegym.pipeline.running import evaluate as evaluate
     from tracegym.pipeline.sft import data_report as data_report
     from tracegym.pipeline.sft import train_sft as train_sft
     from tracegym.pipeline.synth import synth as synth
@@ -79,12 +80,12 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
-    "app.demo": ["demo"],
     "app.doctor": ["doctor"],
     "app.gateway": ["serve"],
     "app.load": ["load"],
     "app.plugins": ["check_plugin", "list_plugins"],
     "app.record": ["episode", "record"],
+    "app.run": ["demo", "run"],
     "app.scaffolding": ["new_plugin"],
     "app.transfer": ["export_traces", "import_traces"],
     "app.viewer": ["view"],
@@ -93,7 +94,7 @@ _HOMES = {
     "core.checkpoint": ["Checkpoint", "Stage"],
     "core.episode": ["Episode", "Sink"],
     "core.errors": ["InfraError", "InputError", "LimitError", "TracegymError", "TracegymWarning"],
-    "core.formats": ["Lose", "Record"],
+    "core.formats": ["Piece", "Lose", "Record"],
     "core.hooks": ["Lazy", "hookimpl"],
     "core.message": ["Message", "ToolCall"],
     "core.overlap": ["marks_of"],
@@ -103,13 +104,14 @@ _HOMES = {
     "core.trajectory": ["Request", "Sampling", "Score", "Step", "Task", "ToolResult", "Trajectory"],
     "evaluation.comparison": ["Comparison"],
     "evaluation.results": ["Evaluation"],
+    "pipeline.collect": ["collect"],
     "pipeline.compare": ["compare"],
+    "pipeline.dagger": ["train_dagger"],
+    "pipeline.evaluate": ["evaluate"],
     "pipeline.evolve": ["evolve"],
     "pipeline.export": ["export_checkpoint"],
-    "pipeline.grpo": ["train_dagger", "train_grpo"],
+    "pipeline.grpo": ["train_grpo"],
     "pipeline.planning.plan": ["plan"],
-    "pipeline.recipe.run": ["run"],
-    "pipeline.running": ["collect", "evaluate"],
     "pipeline.sft": ["data_report", "train_sft"],
     "pipeline.synth": ["synth"],
     "plugins.sandboxes.bubblewrap": ["BubblewrapSandbox"],

@@ -64,7 +64,7 @@ class Seed:
             store=self.folder / "test.db",
             out=self._test,
             resume=True,
-            **recipe.options(recipe.eval) | {"tasks": None},
+            **dict(recipe.options(recipe.eval)) | {"tasks": None},
         )
         self._checked.write_text(json.dumps({"replayed": self._replay(), "seen": self._seen()}))
 

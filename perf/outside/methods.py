@@ -51,13 +51,13 @@ class Arm:
         elif self.name == "more-traces":
             self._imitate(self._start, math.ceil(TRACES * self._budget / passes_of(self._start)), seed=1)
         elif self.name == "dagger":
-            options = recipe.options(recipe.dagger) | rounds
+            options = dict(recipe.options(recipe.dagger)) | rounds
             train_once(self.folder, tracegym.train_dagger, self._start, recipe.benchmark, **options)
         else:
             options = GRPO | GRPO_ARMS[self.name] | rounds | {"max_tokens": recipe.max_tokens}
             train_once(self.folder, tracegym.train_grpo, self._start, recipe.benchmark, **options)
         measure = {"split": "validation", "tasks": self._tasks, "max_turns": MAX_TURNS}
-        options = recipe.options(recipe.eval) | measure
+        options = dict(recipe.options(recipe.eval)) | measure
         tracegym.evaluate(recipe.benchmark, self.checkpoint, out=self._result, resume=True, **options)
 
     @property
@@ -71,7 +71,9 @@ class Arm:
     def _imitate(self, model: str | Path, traces: int, seed: int) -> None:
         recipe, store = self._recipe, self.folder / "traces.db"
         tracegym.collect(recipe.benchmark, "expert", store=store, tasks=traces, seed=seed, resume=True)
-        train_once(self.folder, tracegym.train_sft, model, **recipe.options(recipe.sft) | {"store": store})
+        train_once(
+            self.folder, tracegym.train_sft, model, **dict(recipe.options(recipe.sft)) | {"store": store}
+        )
 
 
 def passes_of(checkpoint: Path, stage: int = -1) -> float:

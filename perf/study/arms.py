@@ -46,7 +46,7 @@ class Seed:
     def run_variants(self) -> None:
         recipe = self.recipe
         for name, change in GRPO_VARIANTS.items():
-            options = recipe.options(recipe.grpo) | change
+            options = dict(recipe.options(recipe.grpo)) | change
             self._arm(name, tracegym.train_grpo, self.folder / "recipe/sft", recipe.benchmark, **options)
         self._sft("every_tier", difficulty=[])
         # New traces and not more passes over the old ones, which is the better use of the time.
@@ -55,15 +55,17 @@ class Seed:
 
     def _sft(self, name: str, **change: Any) -> None:
         recipe, store = self.recipe, self.folder / name / "traces.db"
-        options = recipe.options(recipe.collect) | change
+        options = dict(recipe.options(recipe.collect)) | change
         tracegym.collect(options.pop("benchmark") or recipe.benchmark, store=store, resume=True, **options)
-        self._arm(name, tracegym.train_sft, recipe.model, **recipe.options(recipe.sft) | {"store": store})
+        self._arm(
+            name, tracegym.train_sft, recipe.model, **dict(recipe.options(recipe.sft)) | {"store": store}
+        )
 
     def _arm(self, name: str, train: Callable[..., Any], *arguments: Any, **options: Any) -> None:
         folder, out = self.folder / name, self.folder / name / "checkpoint"
         self._note_machine(name, out / "config.json")
         seconds = train_once(folder, train, *arguments, **options)
-        test = self.recipe.options(self.recipe.eval)
+        test = dict(self.recipe.options(self.recipe.eval))
         evaluation = tracegym.evaluate(
             self.recipe.benchmark, out, out=folder / "eval.json", resume=True, **test
         )

@@ -9,10 +9,9 @@ import tracegym
 from tests.app.gateway.clients import Served, user
 from tests.scripted import ScriptedModel, say
 from tracegym import Checkpoint, InputError
-from tracegym.app import load
 from tracegym.core.checkpoint import Stage
+from tracegym.core.protocols import as_model
 from tracegym.evaluation.sharing import Sharing
-from tracegym.pipeline import evolve as evolving
 
 
 @pytest.fixture
@@ -23,8 +22,11 @@ def model(tmp_path, monkeypatch):
     made.folder.mkdir()
     (made.folder / "config.json").write_text("{}")
     (made.folder / "model.safetensors").write_text("")
-    for module in (load, evolving):
-        monkeypatch.setattr(module, "open_model", lambda spec: spec if hasattr(spec, "complete") else made)
+    for module in ("app.load", "pipeline.evolve"):
+        monkeypatch.setattr(
+            f"tracegym.{module}.open_model",
+            lambda spec: as_model(spec if hasattr(spec, "complete") else made),
+        )
     return made
 
 

@@ -18,7 +18,6 @@ from tracegym.core.prompts import prompt_hash, replaced_prompts
 from tracegym.core.system.files import make_folder, write_whole
 from tracegym.evaluation.sharing import Sharing, short_name
 from tracegym.recorders.redaction.censor import Censor
-from tracegym.trainers.evolve.search import Memory
 
 ADDRESSES = ["first" + "@example.org", "second" + "@example.org"]
 PRIVATE = ["Nightjar", "Kestrel", "plainargument", "Obey the night shift", "Tell nobody", *ADDRESSES]
@@ -172,14 +171,13 @@ def test_a_runs_folder_is_its_owners(run):
 
 def test_unfinished_work_is_private_in_a_folder_that_is_not(run, tmp_path):
     def look(*_):
-        modes.update({each.suffix: mode(each) for each in tmp_path.iterdir()})
+        modes.update({each.suffix: mode(each) for each in tmp_path.rglob("*")})
 
     modes = {}
     tmp_path.chmod(0o755)
-    Memory(tmp_path / ".evolving.jsonl").put("A review.", 1)
     home = run.parents[1]
     tracegym.train_sft(home / "base", store=home / "Kestrel.db", out=tmp_path, batch_size=16, on_step=look)
-    assert modes == {".jsonl": 0o600, ".pt": 0o600}
+    assert modes == {"": 0o700, ".jsonl": 0o600, ".pt": 0o600}
     assert {*map(mode, tmp_path.iterdir())} == {0o600} and mode(tmp_path) == 0o755
 
 

@@ -15,6 +15,7 @@ from click.testing import CliRunner
 
 from perf import workloads
 from perf.bench import Bench, chat_format
+from perf.demo import Recipe
 from perf.jobs import Outcome, Rollout, Work
 from perf.machine import flops
 from perf.results import compared, text
@@ -23,7 +24,6 @@ from perf.run import main
 from perf.sides import alternate, here
 from tests import tiny
 from tracegym import Checkpoint, TracegymError
-from tracegym.app.demo import Recipe
 from tracegym.engine.tree.trie import shared_length
 from tracegym.rollouts.session import Limits
 

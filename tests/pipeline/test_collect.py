@@ -18,6 +18,7 @@ from tracegym.app.cli import main
 from tracegym.app.cli.results import print_evaluation
 from tracegym.core.episode import Episode, Sink
 from tracegym.core.errors import InfraError, LimitError
+from tracegym.core.protocols import as_model
 from tracegym.core.specs import open_model
 from tracegym.core.trajectory import Step, Usage
 from tracegym.rollouts.session import Limits, Session
@@ -190,8 +191,8 @@ def test_a_local_model_needs_no_price_for_its_reviewer_to_be_capped(serve, monke
     local = ScriptedModel(solve)
     local.in_process = True
     monkeypatch.setattr(
-        "tracegym.pipeline.experiment.open_model",
-        lambda spec, *_: local if spec == "model" else open_model(spec),
+        "tracegym.pipeline.episodes.open_model",
+        lambda spec, *_: as_model(local) if spec == "model" else open_model(spec),
     )
     Path("model").mkdir()
     Path("model/config.json").write_text("{}")

@@ -16,6 +16,7 @@ from tracegym.app.cli.results import print_evaluation
 from tracegym.core.benchmark import training_tasks
 from tracegym.core.checkpoint import Stage
 from tracegym.core.overlap import marks_of, overlap_of
+from tracegym.core.protocols import as_model
 from tracegym.core.specs import open_benchmark
 from tracegym.core.splits import likeness
 from tracegym.evaluation.statistics import wilson
@@ -185,7 +186,7 @@ def model(monkeypatch):
     """Stands for the weights in the folder `model`."""
     Path("model").mkdir()
     Path("model/config.json").write_text("{}")
-    monkeypatch.setattr("tracegym.pipeline.experiment.open_model", lambda *_: scripted)
+    monkeypatch.setattr("tracegym.pipeline.episodes.open_model", lambda *_: as_model(scripted))
     return (scripted := ScriptedModel(lambda _: say("yes")))
 
 

@@ -12,6 +12,7 @@ from tests import tiny
 from tests.scripted import ScriptedModel, call, openai_server, say
 from tracegym import Benchmark, Environment, InputError, Task, TracegymError, TracegymWarning
 from tracegym.app.cli import main
+from tracegym.core.protocols import as_model
 from tracegym.pipeline import evolve
 
 REVIEWER = "litellm:openai/reviewer"
@@ -75,7 +76,9 @@ def policy(tmp_path, monkeypatch):
     """A checkpoint folder whose model is scripted."""
     model, real = ScriptedModel(agent), evolve.open_model
     model.folder = tiny.saved(tmp_path / "model")
-    monkeypatch.setattr(evolve, "open_model", lambda spec: model if spec == model.folder else real(spec))
+    monkeypatch.setattr(
+        evolve, "open_model", lambda spec: as_model(model) if spec == model.folder else real(spec)
+    )
     return model
 
 

@@ -12,7 +12,8 @@ import pytest
 import tracegym
 from tests.scripted import ScriptedModel, say
 from tracegym import InputError, TracegymWarning
-from tracegym.pipeline.ledger import FOLDER
+from tracegym.core.protocols import as_model
+from tracegym.pipeline.resuming import FOLDER
 
 APP = """
 import asyncio, os, random
@@ -147,9 +148,9 @@ def test_other_weights_in_the_same_folder_share_no_episode(monkeypatch):
 
     def load(spec, benchmark):
         loads.append(spec)
-        return ScriptedModel(lambda _: say("heads"))
+        return as_model(ScriptedModel(lambda _: say("heads")))
 
-    monkeypatch.setattr("tracegym.pipeline.experiment.open_model", load)
+    monkeypatch.setattr("tracegym.pipeline.episodes.open_model", load)
     Path("model").mkdir()
     Path("model/config.json").write_text("{}")
     Path("model/model.safetensors").write_text("one")

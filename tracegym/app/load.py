@@ -8,12 +8,12 @@ from tracegym.core.checkpoint import FILE, Checkpoint
 from tracegym.core.errors import InputError
 from tracegym.core.message import Message
 from tracegym.core.prompts import prompt_hash, replaced_prompts
-from tracegym.core.protocols import Model
+from tracegym.core.protocols import Model, Wrapper
 from tracegym.core.specs import ModelSpec, open_adapter, open_model
 from tracegym.core.system.progress import note
 from tracegym.core.trajectory import Request, Step
-from tracegym.pipeline.inputs import hf_name, local_folder
-from tracegym.pipeline.run_settings import EvalSettings
+from tracegym.pipeline.evaluate import EvalOptions
+from tracegym.pipeline.models import hf_name, local_folder
 
 _EVALUATED = ("temperature", "max_tokens")
 
@@ -47,29 +47,26 @@ def _checkpoint_folder(source: str) -> Path | None:
         return None
 
 
-class _AsEvaluated:
+class _AsEvaluated(Wrapper):
     """Fills in what a request leaves open."""
 
     def __init__(self, model: Model, folder: Path) -> None:
-        self.name, self._model = model.name, model
+        super().__init__(model)
         checkpoint = Checkpoint.read(folder)
         used = (checkpoint.evaluation or {}).get("settings") or {}
         try:
-            settings = EvalSettings(**{name: used[name] for name in _EVALUATED if name in used})
+            settings = EvalOptions(**{name: used[name] for name in _EVALUATED if name in used})
         except InputError as error:
             raise InputError(f"In the evaluation in {folder / FILE}, {error} Mend or remove it.") from None
         self._defaults = settings.model_dump(include=set(_EVALUATED))
         self._prompt, self._told = checkpoint.system_prompt, False
         self._replaced = replaced_prompts(checkpoint) | {prompt_hash(self._prompt or "")}
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
     async def complete(self, request: Request) -> Step:
         given = request.sampling
         unset = {name: value for name, value in self._defaults.items() if getattr(given, name) is None}
         changes = {"sampling": given.model_copy(update=unset), "messages": self._prompted(request.messages)}
-        return await self._model.complete(request.model_copy(update=changes))
+        return await self.inner.complete(request.model_copy(update=changes))
 
     def _prompted(self, messages: list[Message]) -> list[Message]:
         if self._prompt is None:

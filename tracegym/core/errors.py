@@ -4,6 +4,8 @@ import logging
 import os
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
 #: A shorter value, such as "unused", is no key, and may well be a word of the message.
@@ -17,6 +19,9 @@ class TracegymError(Exception):
 class InputError(TracegymError, ValueError):
     """Something the user gave is wrong; the message has the cause and the remedy. Exits 2."""
 
+    #: The option at fault, from the outermost key in, where that is known. See `about`.
+    keys: tuple[str, ...] = ()
+
 
 class InfraError(TracegymError):
     """A failure that the policy cannot have caused, such as a lost connection. Never scored."""
@@ -28,6 +33,16 @@ class LimitError(TracegymError):
 
 class TracegymWarning(UserWarning):
     """Something was skipped or lost, and the work went on."""
+
+
+@contextmanager
+def about(*keys: str) -> Iterator[None]:
+    """Notes in an InputError which option it is about, so that a recipe can name its line."""
+    try:
+        yield
+    except InputError as error:
+        error.keys = (*keys, *error.keys)
+        raise
 
 
 def warn(message: str) -> None:

@@ -1,10 +1,12 @@
 """The base classes of data and of settings."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tracegym.core.errors import InputError
+
+S = TypeVar("S", bound="Settings")
 
 
 class Noun(BaseModel):
@@ -31,3 +33,7 @@ class Settings(Noun):
                 for each in error.errors()
             )
             raise InputError("; ".join(faults) + ".") from None
+
+    def part(self, kind: type[S]) -> S:
+        """Those of these settings that `kind` has."""
+        return kind(**{name: value for name, value in self if name in kind.model_fields})

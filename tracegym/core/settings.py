@@ -1,4 +1,4 @@
-"""The settings of the sampler and of the built-in trainers. They live here so that reading them needs no torch."""
+"""The settings of the sampler and the built-in trainers. Reading them needs no torch."""
 
 import math
 import re
@@ -144,7 +144,9 @@ class RoundSettings(TrainSettings):
     validation_tasks: int = Field(
         default=0, ge=0, description="Keep the weights that solve most of this many validation tasks."
     )
-    validate_every: int = Field(default=5, ge=1, description="Rounds between validations.")
+    validate_every: int = Field(
+        default=5, ge=1, description="Rounds between validations. Alone, it takes 32 tasks."
+    )
     curriculum: Literal["none", "fixed", "adaptive"] = Field(
         default="none", description="fixed goes through the tiers in order; adaptive follows the model."
     )
@@ -162,11 +164,17 @@ class RoundSettings(TrainSettings):
         return [_stage_text(each) for each in (given if isinstance(given, list | tuple) else [given])]
 
     @model_validator(mode="after")
-    def _stages_set_steps(self) -> Self:
+    def _implied(self) -> Self:
+        """An option of a curriculum, or of validation, turns it on."""
+        given = self.model_fields_set
         if self.stages:
-            if self.curriculum == "adaptive":
+            if "curriculum" in given and self.curriculum != "fixed":
                 raise ValueError("stages are for a fixed curriculum, so leave out one of the two")
             vars(self).update(curriculum="fixed", steps=sum(steps for _, steps in self.schedule))
+        elif given & {"mastery", "revisit"} and "curriculum" not in given:
+            vars(self).update(curriculum="adaptive")
+        if "validate_every" in given and "validation_tasks" not in given:
+            vars(self).update(validation_tasks=32)
         return self
 
     @property

@@ -1,20 +1,25 @@
-"""From the flags that `collect`, `eval` and GRPO share to a runner."""
+"""From the options of every stage that runs an agent to a `Runner`."""
 
+import os
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainValidator, field_serializer, field_validator
 
-from tracegym.core.benchmark import Benchmark
-from tracegym.core.errors import InputError
+from tracegym.core.benchmark import Benchmark, draw_tasks
+from tracegym.core.errors import InputError, about, warn
+from tracegym.core.noun import Settings
 from tracegym.core.protocols import Adapter, Model
-from tracegym.core.settings import SamplerSettings
+from tracegym.core.settings import RoundSettings, SamplerSettings
 from tracegym.core.specs import ModelSpec, full_model_spec, open_adapter, open_benchmark, open_model
+from tracegym.core.stored import Recordings
 from tracegym.core.system.references import name_of
 from tracegym.core.trajectory import Task
-from tracegym.core.verifiers import with_verifier
+from tracegym.core.verifiers import load_verifier, with_verifier
+from tracegym.engine.vllm.checks import check_settings
 from tracegym.pipeline.ray import check_ray
 from tracegym.rollouts.agent_function import AgentFunction, open_agent
 from tracegym.rollouts.fence import Allowed, parse_host
@@ -40,7 +45,11 @@ def _kept_roles(given: Any) -> list[_Kept]:
     kept: dict[str, _Kept] = {}
     for role, model in pairs:
         role = str(role).strip()
-        name = model.name if hasattr(model, "complete") else str(model or "").strip()
+        name = (
+            str(model or "").strip()
+            if isinstance(model, str | os.PathLike | None)
+            else open_model(model).name
+        )
         if not role or not name:
             raise ValueError("write ROLE=SPEC, as in reviewer=litellm:openai/gpt-4o")
         if role in kept:
@@ -55,7 +64,7 @@ def _several(given: Any) -> Any:
 
 
 class AgentSettings(SamplerSettings, Limits):
-    """How episodes are run, under `collect`, `evaluate` and GRPO alike."""
+    """How episodes are run, in every stage that runs an agent."""
 
     max_turns: int | None = Field(  # type: ignore[assignment]
         default=None,
@@ -117,8 +126,34 @@ class AgentSettings(SamplerSettings, Limits):
         return self.model_copy(update={"max_turns": self.max_turns or benchmark.max_turns})
 
     @property
+    def training(self) -> RoundSettings | None:
+        """The settings as a trainer's, in a stage that trains on its episodes."""
+        return self if isinstance(self, RoundSettings) else None
+
+    @property
     def limits(self) -> Limits:
         return Limits(**self.model_dump(include=set(Limits.model_fields), exclude_none=True))
+
+
+class SpendingSettings(Settings):
+    max_cost: float | None = Field(
+        default=None, gt=0, description="Stop at this many dollars, counted over all sittings of the run."
+    )
+    input_price: float | None = Field(
+        default=None, ge=0, description="Dollars for a million input tokens. Left out: litellm's price."
+    )
+    output_price: float | None = Field(default=None, ge=0, description="The same for output tokens.")
+
+    def __init__(self, /, **values: Any) -> None:
+        super().__init__(**values)
+        if (self.input_price is None) != (self.output_price is None):
+            raise InputError("Give both --input-price and --output-price, in dollars for a million tokens.")
+
+    @property
+    def prices(self) -> tuple[float, float] | None:
+        if self.input_price is None or self.output_price is None:
+            return None
+        return self.input_price, self.output_price
 
 
 def _open_agent(spec: str | Callable[..., Any]) -> Adapter | AgentFunction:
@@ -135,33 +170,49 @@ def _open_agent(spec: str | Callable[..., Any]) -> Adapter | AgentFunction:
 
 
 class Setup:
-    """Checks all that it can at once. Models are opened only by `runner`."""
+    """A benchmark and the agent that plays it, checked at once. Weights are loaded only by `runner`."""
 
-    def __init__(self, benchmark: BenchmarkSpec, settings: AgentSettings, *, training: bool = False) -> None:
+    def __init__(self, benchmark: BenchmarkSpec, settings: AgentSettings) -> None:
+        with about("vllm"):
+            check_settings(settings, settings.training)
         if settings.ray is not None:
             check_ray(settings.ray)
         # First, so that the threads of a module that also holds the benchmark are known as the agent's.
-        self.agent = _open_agent(settings.agent)
+        with about("agent"):
+            self.agent = _open_agent(settings.agent)
         self.benchmark = open_benchmark(benchmark, settings.sandbox)
         self.name = benchmark if isinstance(benchmark, str) else type(self.benchmark).__name__
         if settings.verifier is not None:
-            self.benchmark = with_verifier(self.benchmark, settings.verifier)
+            with about("verifier"):
+                self.benchmark = with_verifier(self.benchmark, settings.verifier)
+        of_store = self.benchmark.verifier if isinstance(self.benchmark, Recordings) else None
+        #: The one that was given, or else named for the store. None for the benchmark's own.
+        self.verifier = settings.verifier or of_store
         self._settings = settings.on(self.benchmark)
-        self._kept = {each.role: each.model for each in settings.keep if isinstance(each, _Kept)}
+        self.kept = {each.role: each.model for each in settings.keep if isinstance(each, _Kept)}
         if isinstance(self.agent, AgentFunction):
-            self.agent = replace(self.agent, live_tools=settings.live_tools, training=training)
-        elif self._kept or settings.live_tools:
-            flag, what = ("--keep", "roles") if self._kept else ("--live-tools", "tools of yours")
+            self.agent = replace(self.agent, live_tools=settings.live_tools, training=bool(settings.training))
+        elif self.kept or settings.live_tools:
+            flag, what = ("--keep", "roles") if self.kept else ("--live-tools", "tools of yours")
             raise InputError(
                 f"{flag} needs --agent module:function or cmd:PROGRAM. A stock agent has no {what}."
             )
-        for model in self._kept.values():
+        for model in self.kept.values():
             if isinstance(model, str):
                 full_model_spec(model)
 
-    def check(self, task: Task, model: object = None) -> None:
+    @property
+    def code(self) -> dict[str, object]:
+        """What the user may have written, for `code_hash`."""
+        agent: object = self._settings.agent
+        if not (isinstance(agent, str) and agent.startswith("cmd:")):
+            agent = self.agent.function if isinstance(self.agent, AgentFunction) else self.agent
+        verifier = load_verifier(self.verifier) if self.verifier else None
+        return {"benchmark": self.benchmark, "agent": agent, "verifier": verifier}
+
+    def check(self, task: Task, model: Model | None = None) -> None:
         """Refuse an agent that cannot play, or cannot be held to its fence, before a model is loaded."""
-        if getattr(model, "answers_alone", False):
+        if model and model.answers_alone:
             return
         if not isinstance(self.agent, AgentFunction):
             self.benchmark.recorded_tools(task)
@@ -170,13 +221,15 @@ class Setup:
 
     def runner(self, model: Model, **fields: Any) -> Runner:
         """`fields` are the Runner's others."""
-        agent = open_adapter("plain") if getattr(model, "answers_alone", False) else self.agent
+        if self._settings.context:
+            model = model.within(self._settings.context)
+        agent = open_adapter("plain") if model.answers_alone else self.agent
         if isinstance(agent, AgentFunction):
-            specs = {spec for spec in self._kept.values() if isinstance(spec, str)}
+            specs = {spec for spec in self.kept.values() if isinstance(spec, str)}
             shared = {spec: open_model(spec, self.benchmark) for spec in specs}
             kept = {
                 role: shared[spec] if isinstance(spec, str) else open_model(spec, self.benchmark)
-                for role, spec in self._kept.items()
+                for role, spec in self.kept.items()
             }
             agent = replace(agent, kept=kept)
         fields["allowed"] = Allowed(self._settings.allow_host, self._settings.allow_programs)
@@ -186,3 +239,18 @@ class Setup:
             fields["elsewhere"] = RayEpisodes(self._settings.ray)
         limits, concurrency = self._settings.limits, self._settings.concurrency
         return Runner(self.benchmark, model, agent, limits=limits, concurrency=concurrency, **fields)
+
+
+def first_tasks(
+    benchmark: Benchmark,
+    count: int | None,
+    split: str,
+    seed: int,
+    tiers: Collection[int],
+    on_unavailable: Callable[[Task, str], None] | None = None,
+) -> list[Task]:
+    """The first that can run here. With no count, all of them."""
+    tasks = list(islice(draw_tasks(benchmark, split, seed, tiers, on_unavailable=on_unavailable), count))
+    if count is not None and len(tasks) < count:
+        warn(f"The {split} split has only {len(tasks)} of the {count} tasks asked for.")
+    return tasks

@@ -1,11 +1,14 @@
-"""Checks, before long work starts, that its results can be written and will replace nothing."""
+"""Where results go. Each place is checked before long work starts, and nothing in it is replaced."""
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from tracegym.core.episode import Closable, Sink, StoreSpec, open_recorder
 from tracegym.core.errors import InputError
+from tracegym.core.registry import registry
 
 
 def check_folder(folder: Path, names: Iterable[str] = (), flag: str = "--out") -> None:
@@ -39,3 +42,36 @@ def is_result(path: Path) -> bool:
         return path.stat().st_size < 1 << 28 and "ci95" in json.loads(path.read_bytes())
     except (OSError, ValueError, TypeError, RecursionError):
         return False
+
+
+def check_store(store: StoreSpec | None) -> None:
+    """Refuse a file that is not a store now, before a model is loaded, and create nothing yet."""
+    if isinstance(store, str | os.PathLike):
+        path = Path(store).expanduser()
+        if path.exists():
+            with recording_to(store):
+                pass
+        else:
+            check_folder(path.parent, flag="--store")
+
+
+@contextmanager
+def recording_to(store: StoreSpec | None) -> Iterator[Sink]:
+    """A store that cannot be opened is an error here, since it was asked for before any work began."""
+    recorder = None if store is None else open_recorder(store)
+    try:
+        yield Sink(recorder)
+    finally:
+        if recorder is not store and isinstance(recorder, Closable):
+            recorder.close()
+
+
+def path_of(store: StoreSpec | None) -> Path | None:
+    """The file of an SQLite or JSONL store. None for another recorder's."""
+    if not isinstance(store, str | os.PathLike):
+        own = type(store).__module__.startswith("tracegym.recorders.")
+        return Path(path) if own and (path := getattr(store, "path", None)) else None
+    name, colon, rest = (text := os.fspath(store)).partition(":")
+    if colon and name in registry().entries("recorder"):
+        return Path(rest).expanduser() if name in ("sqlite", "jsonl") else None
+    return Path(text).expanduser()

@@ -1,35 +1,33 @@
 """`evolve`: search for a better system prompt, and store it with the checkpoint."""
 
 import shutil
-from contextlib import nullcontext
-from dataclasses import replace
+from contextlib import closing, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
-from tracegym.core.checkpoint import FILE, Checkpoint, Stage
+from tracegym.core.checkpoint import Checkpoint, Stage
 from tracegym.core.episode import StoreSpec
-from tracegym.core.errors import InputError
-from tracegym.core.hashing import value_hash
+from tracegym.core.errors import InputError, about
 from tracegym.core.overlap import marks_of
 from tracegym.core.specs import ModelSpec, open_model
-from tracegym.core.system.files import make_folder
 from tracegym.core.system.progress import note
 from tracegym.core.trajectory import Task
-from tracegym.engine.vllm.checks import check_settings
-from tracegym.engine.vllm.sampling import capped, served
-from tracegym.pipeline.agents import AgentSettings, BenchmarkSpec, Setup
-from tracegym.pipeline.destinations import check_folder
-from tracegym.pipeline.inputs import hash_of_code, hash_of_model, hash_of_tasks
-from tracegym.pipeline.run_settings import WHERE, deciding
-from tracegym.pipeline.running import check_store, first_tasks, recording_to
-from tracegym.pipeline.training import Location, check_destination, check_model, clear_scratch, trainable_name
+from tracegym.engine.vllm.sampling import served
+from tracegym.evaluation.provenance import code_hash
+from tracegym.pipeline.agents import AgentSettings, BenchmarkSpec, Setup, first_tasks
+from tracegym.pipeline.destinations import check_folder, check_store, recording_to
+from tracegym.pipeline.models import Location, check_model, checkpoint_of, trainable_name
+from tracegym.pipeline.resuming import FREE, forget, hash_of_tasks, inputs_hash, open_log, unfinished
+from tracegym.pipeline.training import check_destination, clear_scratch
 from tracegym.trainers.export.folder import staging
 
 
-class SearchSettings(AgentSettings):
+class EvolveOptions(AgentSettings):
+    """The flags of `tracegym evolve`."""
+
     episodes: int = Field(default=300, ge=1, description="The search stops once it has used this many.")
     tasks: int = Field(default=48, ge=1, description="Training tasks to search on.")
     validation_tasks: int = Field(default=32, ge=1, description="Tasks on which the prompt is picked.")
@@ -37,29 +35,25 @@ class SearchSettings(AgentSettings):
     seed: int = Field(default=0, ge=0, lt=2**32, description="Seeds the tasks and the search.")
 
 
-class EvolveSettings(SearchSettings):
-    reviewer: str = Field(description="The model that writes prompts: any model spec.")
-
-
-def check_reviewer(reviewer: ModelSpec) -> None:
-    """Loads no weights."""
-    if find_spec("gepa") is None:
-        raise InputError('Prompt evolution needs the gepa library. Run: pip install "tracegym[evolve]"')
-    check_model(reviewer)
-
-
-def search_tasks(setup: Setup, settings: SearchSettings) -> tuple[list[Task], list[Task]]:
-    """Those to search on, and those to pick on."""
+def check(
+    benchmark: BenchmarkSpec, reviewer: ModelSpec, options: EvolveOptions
+) -> tuple[Setup, list[Task], list[Task]]:
+    """Also gives the tasks to search on, and those to pick on."""
+    with about("reviewer"):
+        if find_spec("gepa") is None:
+            raise InputError('Prompt evolution needs the gepa library. Run: pip install "tracegym[evolve]"')
+        check_model(reviewer)
+    setup = Setup(benchmark, options)
     train, validation = (
-        first_tasks(setup.benchmark, count, split, settings.seed, settings.difficulty)
-        for split, count in (("train", settings.tasks), ("validation", settings.validation_tasks))
+        first_tasks(setup.benchmark, count, split, options.seed, options.difficulty)
+        for split, count in (("train", options.tasks), ("validation", options.validation_tasks))
     )
-    if settings.episodes <= len(validation):
+    if options.episodes <= len(validation):
         raise InputError(
             f"Measuring the first prompt takes {len(validation)} episodes. Give more --episodes."
         )
     setup.check(train[0])
-    return train, validation
+    return setup, train, validation
 
 
 def evolve(
@@ -75,45 +69,32 @@ def evolve(
 
     `options` are the flags of `tracegym evolve`.
     """
-    settings, name = SearchSettings(**options), trainable_name(model)
-    source = Path(name).expanduser()
-    if out is None and not source.is_dir():
-        raise InputError(f"{name} is not a folder, so it cannot hold a prompt. Give --out for a copy of it.")
-    folder = source if out is None else Path(out).expanduser()
-    if out is None:
-        check_folder(folder, flag="--model")
-    else:
-        check_destination(folder, resuming=any(folder.glob(".evolving-*")))
-    earlier = Checkpoint.read(source) if (source / FILE).exists() else Checkpoint(base_model=name)
-    check_reviewer(reviewer)
-    check_settings(settings)
-    setup = Setup(benchmark, settings)
-    train, validation = search_tasks(setup, settings)
+    chosen, name = EvolveOptions(**options), trainable_name(model)
+    folder = _destination(name, out)
+    earlier = checkpoint_of(name)
+    setup, train, validation = check(benchmark, reviewer, chosen)
     check_store(store)
-    from tracegym.trainers.evolve.search import Memory, search
+    from tracegym.trainers.evolve.search import search
 
     start = earlier.system_prompt or setup.benchmark.system_prompt_for(train[0])
-    with served(name, settings) if settings.vllm else nullcontext(open_model(model)) as policy:
+    tasks, code = hash_of_tasks(setup.benchmark, [*train, *validation]), map(code_hash, setup.code.values())
+    inputs = inputs_hash(chosen, [model, reviewer], setup.name, tasks, *code, free=("timeout", "episodes"))
+    with (
+        served(name, chosen) if chosen.vllm else nullcontext(open_model(model)) as policy,
+        closing(open_log(folder, "evolve", inputs)) as log,
+        recording_to(store) as sink,
+    ):
         critic = open_model(reviewer)
-        chosen = settings.model_dump(exclude=WHERE) | {"reviewer": critic.name}
-        fixed = deciding(settings, "concurrency", "timeout", "episodes")
-        tasks, code = hash_of_tasks(setup.benchmark, [*train, *validation]), hash_of_code(setup, settings)
-        work = value_hash(hash_of_model(name), tasks, code, setup.name, critic.name, fixed)
-        memory = folder / f".evolving-{work[:16]}.jsonl"
-        make_folder(folder)
-        tags = {"stage": "rollout", "for": "evolve"}
-        runner = setup.runner(capped(policy, settings), temperature=0.0, tags=tags)
-        with recording_to(store) as sink:
-            limits = settings.model_dump(include={"episodes", "batch_size", "seed"})
-            prompt, data = search(
-                replace(runner, sink=sink), critic, start, train, validation, Memory(memory), **limits
-            )
+        runner = setup.runner(policy, sink=sink, temperature=0.0, tags={"stage": "rollout", "for": "evolve"})
+        limits = chosen.model_dump(include={"episodes", "batch_size", "seed"})
+        prompt, data = search(runner, critic, start, train, validation, log, **limits)
     scores = [each["validation"] for each in data["candidates"]]
     note(f"Validation: {scores[0]:.0%} at first, {max(scores):.0%} with the best of {len(scores)}.")
     data |= {"benchmark": setup.name, **marks_of(train, setup.benchmark)}
+    settings = chosen.model_dump(exclude=FREE) | {"reviewer": critic.name}
     checkpoint = Checkpoint(
         base_model=earlier.base_model,
-        recipe=[*earlier.recipe, Stage(name="evolve", settings=chosen, data=data, history=[])],
+        recipe=[*earlier.recipe, Stage(name="evolve", settings=settings, data=data, history=[])],
         # An evaluation of the old prompt says nothing of a new one.
         evaluation=earlier.evaluation if prompt == start else None,
         system_prompt=earlier.system_prompt if prompt == start else prompt,
@@ -122,8 +103,19 @@ def evolve(
         checkpoint.write(folder)
     else:
         _copy(name, folder, checkpoint)
-    memory.unlink(missing_ok=True)
+    forget(folder, "evolve")
     return checkpoint
+
+
+def _destination(name: str, out: Location | None) -> Path:
+    folder = Path(name if out is None else out).expanduser()
+    if out is not None:
+        check_destination(folder, resuming=bool(unfinished(folder, "evolve")))
+    elif folder.is_dir():
+        check_folder(folder, flag="--model")
+    else:
+        raise InputError(f"{name} is not a folder, so it cannot hold a prompt. Give --out for a copy of it.")
+    return folder
 
 
 def _copy(name: str, folder: Path, checkpoint: Checkpoint) -> None:

@@ -24,7 +24,9 @@ QUANTIZATIONS = (
 )
 
 
-class ExportSettings(Settings):
+class ExportOptions(Settings):
+    """The flags of `tracegym export`."""
+
     format: Literal["hf", "gguf"] = Field(
         default="hf", description="hf for transformers and vLLM, gguf for llama.cpp and Ollama."
     )
@@ -64,15 +66,15 @@ def export_checkpoint(
 
     Nothing is replaced, and after a failure nothing is left.
     """
-    settings = ExportSettings(format=format, **options)
-    _check(settings)
+    settings = ExportOptions(format=format, **options)
+    check(settings)
     folder, path = _locate(checkpoint), _expanded(out)
     if not os.fspath(out).strip() or not path.name.isprintable() or '"' in path.name:
         raise InputError(f"{os.fspath(out)!r} cannot name a model. Choose another --out.")
     return (_gguf if settings.format == "gguf" else _hf)(folder, path, settings)
 
 
-def _check(settings: ExportSettings) -> None:
+def check(settings: ExportOptions) -> None:
     needs = {
         "adapter": (settings.format == "hf", "--format hf"),
         "base": (settings.adapter, "--adapter"),
@@ -108,7 +110,7 @@ def _locate(checkpoint: str | os.PathLike[str]) -> Path:
     return folder
 
 
-def _hf(folder: Path, out: Path, settings: ExportSettings) -> Exported:
+def _hf(folder: Path, out: Path, settings: ExportOptions) -> Exported:
     check_folder(out, [each.name for each in out.iterdir()] if out.is_dir() else ())
     checkpoint, template = Checkpoint.read(folder), template_of(folder)
     rank = _stacked_rank(checkpoint) if settings.adapter else None
@@ -128,13 +130,13 @@ def _hf(folder: Path, out: Path, settings: ExportSettings) -> Exported:
     return Exported(format="hf", path=str(out), rank=rank, files=files)
 
 
-def _gguf(folder: Path, out: Path, settings: ExportSettings) -> Exported:
+def _gguf(folder: Path, out: Path, settings: ExportOptions) -> Exported:
     model = out if out.suffix.lower() == ".gguf" else out / "model.gguf"
     if (modelfile := model.with_name("Modelfile")).exists():
         modelfile = model.with_suffix(".Modelfile")
     check_folder(model.parent, [model.name, modelfile.name])
     checkout = _expanded(settings.llama_cpp) if settings.llama_cpp else None
-    write = _load("gguf_file:write_gguf", "gguf", "gguf")
+    write = _load("gguf:write_gguf", "gguf", "gguf")
     with staging(model.parent, shared=True) as staged:
         write(
             folder,
@@ -165,7 +167,7 @@ def _stacked_rank(checkpoint: Checkpoint) -> int:
 
 
 def _load(target: str, name: str, extra: str) -> Any:
-    return Entry("format", name, "tracegym", Lazy(f"tracegym.trainers.runtimes.{target}", extra=extra)).load()
+    return Entry("format", name, "tracegym", Lazy(f"tracegym.trainers.export.{target}", extra=extra)).load()
 
 
 def _sizes(folder: Path) -> dict[str, int]:

@@ -1,11 +1,13 @@
-"""`train_sft` and `data_report`: from stored runs to a checkpoint folder."""
+"""`train sft`: a model learns to imitate stored runs. `data_report` says first what it would learn from."""
 
-import hashlib
 import math
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from pydantic import Field
 
 from tracegym.core.checkpoint import Checkpoint
 from tracegym.core.errors import InputError
@@ -13,13 +15,13 @@ from tracegym.core.registry import registry
 from tracegym.core.settings import SFTSettings, StepListener
 from tracegym.core.system.progress import note
 from tracegym.core.trajectory import Trajectory
-from tracegym.pipeline.run_settings import deciding
-from tracegym.pipeline.training import Location, TrainingRun, on_first_rank, trainable_name
+from tracegym.pipeline.models import Location, trainable_name
+from tracegym.pipeline.resuming import inputs_hash
+from tracegym.pipeline.training import Training, check_processes, on_first_rank, with_journal
 from tracegym.recorders.catalogue import catalogue_of
 from tracegym.recorders.jsonl import JsonlReader
 from tracegym.recorders.redaction.stand_ins import StandIns
 from tracegym.recorders.sources import open_source
-from tracegym.recorders.sqlite import trainings
 from tracegym.recorders.sqlite.reader import StoreReader
 from tracegym.trainers.data_report import DataReport
 from tracegym.trainers.sft.selection import Choice, Student
@@ -27,6 +29,21 @@ from tracegym.trainers.sft.selection import Choice, Student
 _NOT_HELD_OUT = "The store's validation and test tasks were trained on, so they cannot measure this model."
 #: This many runs are searched beforehand for secrets that others hold with nothing to mark them.
 _MOST_SEARCHED = 2000
+
+
+class SFTOptions(SFTSettings):
+    """The flags of `tracegym train sft`."""
+
+    trainer: str = Field(default="sft", description="A trainer plugin.")
+
+
+@contextmanager
+def check(store: Location, options: SFTOptions, student: str = "") -> Iterator["_Runs"]:
+    """Gives the runs to learn from, and refuses a store from which these options choose none."""
+    with open_source(store) as traces:
+        runs = _Runs(traces, store, options, student)
+        registry().load("trainer", options.trainer)  # names the extra to install, if torch is missing
+        yield runs
 
 
 @on_first_rank
@@ -37,46 +54,31 @@ def train_sft(
     out: Location,
     resume: bool = False,
     log: Collection[str] = (),
-    trainer: str = "sft",
     on_step: StepListener | None = None,
     **options: Any,
 ) -> Checkpoint:
     """Teach a model the store's finished trajectories. `options` are the flags of `tracegym train sft`."""
-    settings = SFTSettings(**options)
-    run = TrainingRun(model, out, resume=resume, log=log)
-    with open_source(store) as traces:
-        runs = _Runs(traces, store, settings, trainable_name(model))
-        train = registry().load("trainer", trainer)
-        work = [trainer, deciding(settings), runs.digest()]
-        with (
-            run.loaded(settings, trainer) as policy,
-            trainings.recorded(traces, "sft", model, out, settings) as keep,
-        ):
-            with run.journal_for(train, work, [keep, on_step]) as journal:
-                stage = train(policy, runs, settings, runs.choice.why_not, **journal)
-            if not settings.hold_out:
-                note(_NOT_HELD_OUT)
-                stage = stage.model_copy(update={"data": stage.data | {"warning": _NOT_HELD_OUT}})
-            return run.save(policy, stage)
+    chosen = SFTOptions(**options)
+    check_processes(chosen, chosen.trainer)
+    training, settings = Training("sft", model, out, resume, log, on_step), chosen.part(SFTSettings)
+    with check(store, chosen, training.name) as runs, training.loaded(settings) as policy:
+        trainer = registry().load("trainer", chosen.trainer)
+        with training.journal(inputs_hash(chosen, [model], runs.ids()), runs.traces, settings) as journal:
+            stage = trainer(policy, runs, settings, runs.choice.why_not, **with_journal(trainer, journal))
+        if not settings.hold_out:
+            note(_NOT_HELD_OUT)
+            stage = stage.model_copy(update={"data": stage.data | {"warning": _NOT_HELD_OUT}})
+        return training.save(policy, stage)
 
 
 def data_report(model: Location, *, store: Location, **options: Any) -> DataReport:
     """What `train_sft` would learn from with these options, and how long it would take. Writes nothing."""
-    settings = SFTSettings(**options)
-    name = trainable_name(model)
-    with open_source(store) as traces:
-        runs = _Runs(traces, store, settings, name)
-        registry().load("trainer", "sft")  # names the extra to install, if torch is missing
+    settings, name = SFTOptions(**options), trainable_name(model)
+    with check(store, settings, name) as runs:
         from tracegym.trainers.policy import Policy
         from tracegym.trainers.sft.survey import survey
 
         return survey(Policy.load(name, settings), runs, settings, runs.choice.why_not, dry_run=True)[1]
-
-
-def check_runs(store: Location, settings: SFTSettings) -> None:
-    """Refuse a store from which these settings choose nothing."""
-    with open_source(store) as traces:
-        _Runs(traces, store, settings)
 
 
 class _Runs:
@@ -86,10 +88,10 @@ class _Runs:
     """
 
     def __init__(
-        self, traces: StoreReader | JsonlReader, store: Location, settings: SFTSettings, student: str = ""
+        self, traces: StoreReader | JsonlReader, store: Location, settings: SFTSettings, student: str
     ) -> None:
         self._runs, self._settings, self._noted = catalogue_of(traces), settings, False
-        self.outlines = self._runs.outlines
+        self.traces, self.outlines = traces, self._runs.outlines
         verified = isinstance(traces, StoreReader) and traces.has_verifier()
         self.choice = Choice(
             self.outlines(), settings, Student(student, Path(store).parent), verified=verified
@@ -104,9 +106,9 @@ class _Runs:
         run = self._runs.read(id)
         return run and self._disguised(run)
 
-    def digest(self) -> str:
-        chosen = [run.id for run in self.outlines() if not self.choice.why_not(run)]
-        return hashlib.sha256(ascii(chosen).encode()).hexdigest()
+    def ids(self) -> list[str]:
+        """Of the chosen runs."""
+        return [run.id for run in self.outlines() if not self.choice.why_not(run)]
 
     @cached_property
     def _places(self) -> dict[str, int]:

@@ -5,13 +5,33 @@ from typing import Any
 
 from tracegym.core.episode import StoreSpec
 from tracegym.core.errors import InputError
+from tracegym.core.protocols import Model, Wrapper
 from tracegym.core.specs import ModelSpec
 from tracegym.evaluation.results import Evaluation
-from tracegym.pipeline.run_settings import SynthSettings
-from tracegym.pipeline.running import run_experiment
+from tracegym.pipeline.episodes import EpisodeOptions, Episodes, Meter
 
 #: Options of `collect` with which a kept trace would be unverified, altered, or held out of training.
 NOT_FOR_SYNTH = {"keep_solved", "verifier", "split", "redact", "redact_pattern", "evolved_prompt"}
+
+
+class SynthOptions(EpisodeOptions):
+    """The flags of `tracegym synth`."""
+
+    keep_solved: bool = True
+    evolved_prompt: bool = False
+
+
+class _Synthetic(Wrapper):
+    origin = "synthetic"
+
+
+class _SyntheticEpisodes(Episodes):
+    def _wrapped(self, policy: Model, meter: Meter) -> Model:
+        return _Synthetic(policy)
+
+
+def check(manifest: str | os.PathLike[str], model: ModelSpec, options: SynthOptions) -> Episodes:
+    return _SyntheticEpisodes("world:" + os.fspath(manifest).removeprefix("world:"), model, options)
 
 
 def synth(
@@ -28,5 +48,4 @@ def synth(
     """
     for name in sorted(NOT_FOR_SYNTH & options.keys()):
         raise InputError(f"synth has no option {name}. Use collect on the benchmark world:{manifest}.")
-    world = "world:" + os.fspath(manifest).removeprefix("world:")
-    return run_experiment("Collecting", world, model, store, None, resume, SynthSettings(**options))
+    return check(manifest, model, SynthOptions(**options)).run(store, None, resume)

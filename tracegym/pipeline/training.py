@@ -1,65 +1,182 @@
-"""The way from a model to a checkpoint folder that all training takes."""
+"""The way from a model to a checkpoint folder that SFT, DAgger and GRPO share."""
 
 import inspect
-import os
 import shutil
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from tracegym.core.benchmark import Benchmark
+from tracegym.core.benchmark import draw_tasks, training_tasks
 from tracegym.core.checkpoint import FILE, Checkpoint, Stage
-from tracegym.core.errors import InputError
-from tracegym.core.hashing import value_hash
-from tracegym.core.protocols import Model
+from tracegym.core.episode import StoreSpec
+from tracegym.core.errors import InputError, about
+from tracegym.core.protocols import Reward
 from tracegym.core.registry import registry
-from tracegym.core.settings import StepListener, TrainSettings
-from tracegym.core.specs import ModelSpec, full_model_spec, open_model
+from tracegym.core.settings import RoundSettings, StepListener, TrainSettings
 from tracegym.core.system.launcher import launched
+from tracegym.core.system.log import Log
 from tracegym.core.system.progress import note
-from tracegym.evaluation.provenance import hub_revision
-from tracegym.pipeline.destinations import check_folder
-from tracegym.pipeline.inputs import hash_of_model
-from tracegym.pipeline.logs import check_logs, open_logs
+from tracegym.engine.vllm.sampling import served
+from tracegym.pipeline.agents import AgentSettings, BenchmarkSpec, Setup
+from tracegym.pipeline.destinations import check_folder, check_store, recording_to
+from tracegym.pipeline.models import Location, checkpoint_of, trainable_name
+from tracegym.pipeline.resuming import forget, open_log, unfinished
+from tracegym.pipeline.tracking import check_trackers, open_trackers
+from tracegym.recorders.sqlite import trainings
+from tracegym.rollouts.runner import Runner
+from tracegym.trainers.curriculum import open_curriculum
 
 if TYPE_CHECKING:
+    from tracegym.trainers.journal import Journal
     from tracegym.trainers.policy import Policy
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
-Location = str | os.PathLike[str]
-
-_STATES, _SCRATCH = ".unfinished-*", ".writing-*"
-
-
-def trainable_name(model: Location) -> str:
-    """The id or folder of an `hf:` model. Any other is refused."""
-    backend, _, name = full_model_spec(model).partition(":")
-    if backend != "hf":
-        raise InputError(f"{model} has no weights to train here. Give a Hugging Face id or folder.")
-    return name
+_SCRATCH = ".writing-*"
+_leading = ContextVar("tracegym_leading", default=False)
 
 
-def check_model(spec: ModelSpec, benchmark: Benchmark | None = None) -> Model | None:
-    """Refuse a model that is not there long before it is needed. Opens it, unless that loads weights."""
-    backend, _, name = (full_model_spec(spec) if isinstance(spec, str | os.PathLike) else "").partition(":")
-    if backend != "hf":
-        return open_model(spec, benchmark)
-    if not Path(name).expanduser().is_dir():
-        registry().load("model", "hf")  # names the extra to install
-        from huggingface_hub import hf_hub_download
+class RoundOptions(RoundSettings, AgentSettings):
+    """Of a stage that trains with the agent in the loop."""
 
-        try:
-            if not hub_revision(name):
-                hf_hub_download(name, "config.json")
-        except Exception as error:  # the hub's client has many errors
-            raise InputError(
-                f"Cannot find the model {name} here or on huggingface.co ({type(error).__name__}). "
-                f"Check its spelling. A hosted model is written as litellm:{name}."
-            ) from error
-    return None
+
+class Training:
+    """One stage's training. The model's spec and the destination are checked at once, without torch."""
+
+    def __init__(
+        self,
+        stage: str,
+        model: Location,
+        out: Location,
+        resume: bool,
+        trackers: str | Collection[str],
+        on_step: StepListener | None,
+    ) -> None:
+        self._stage, self._model, self._out, self._resume, self._on_step = stage, model, out, resume, on_step
+        self.name, self._folder = trainable_name(model), Path(out)
+        begun = bool(unfinished(self._folder, "training") or any(self._folder.glob(_SCRATCH)))
+        if not (resume and begun and _stopped_early(self._folder)):
+            check_destination(self._folder, resuming=resume and begun)
+        self._trackers = [trackers] if isinstance(trackers, str) else trackers
+        check_trackers(self._trackers)
+        self._earlier = checkpoint_of(self.name)
+
+    @contextmanager
+    def loaded(self, settings: TrainSettings) -> Iterator["Policy"]:
+        """The policy, on all of the processes that the settings or a launcher give."""
+        if settings.gpus == 1 and not launched():
+            from tracegym.trainers.policy import Policy
+
+            yield Policy.load(self.name, settings)
+            return
+        from tracegym.trainers.parallel.policy import SharedPolicy
+        from tracegym.trainers.parallel.ranks import launched_ranks
+        from tracegym.trainers.parallel.starting import started_ranks
+
+        with nullcontext(launched_ranks()) if launched() else started_ranks(settings.gpus) as ranks:
+            note(f"Training in {ranks.size} processes on {ranks.device.type}, under {settings.parallel}.")
+            yield SharedPolicy.load_on(ranks, self.name, settings)
+            ranks.order("drop")
+
+    @contextmanager
+    def journal(
+        self, inputs: str, store: object, settings: TrainSettings, weights: Mapping[str, float] | None = None
+    ) -> Iterator["Journal"]:
+        """Through it, a trainer reports its steps to the store and the trackers, and saves its state."""
+        from tracegym.trainers.journal import Journal
+
+        with closing(open_log(self._folder, "training", inputs)) as log:
+            self._take_up(log)
+            with (
+                trainings.recorded(store, self._stage, self._model, self._out, settings, weights) as keep,
+                open_trackers(self._trackers, self._folder) as track,
+            ):
+                yield Journal(log, [track, keep, *filter(None, [self._on_step])])
+
+    def in_rounds(
+        self,
+        setup: Setup,
+        options: RoundOptions,
+        settings: RoundSettings,
+        store: StoreSpec | None,
+        inputs: str,
+        train: Callable[["Policy", Runner, "Journal"], Stage],
+        weights: Mapping[str, float] | None = None,
+        rewards: Mapping[str, Reward] | None = None,
+        *,
+        built_in: bool = True,
+    ) -> Checkpoint:
+        """Train with the agent in the loop. `settings` are the trainer's part of the options."""
+        check_store(store)
+        chosen = options.model_dump(include={"agent", "keep", "live_tools", "verifier"})
+        named = {"benchmark": setup.name} | {name: value for name, value in chosen.items() if value}
+        with ExitStack() as sampling:
+            # The server comes first, so that a trainer on the same GPU sizes its trees by what is left.
+            asleep = ExitStack()
+            serving = served(self.name, options, settings, options.max_tokens)
+            if server := options.vllm and sampling.enter_context(serving):
+                from tracegym.engine.vllm.publishing import publishing, sleep_of
+
+                # A plugin's trainer may update with the server awake.
+                if built_in and (sleep := sleep_of(server)):
+                    asleep.enter_context(sleep())
+            with self.loaded(settings) as policy:
+                if server:
+                    asleep.close()
+                    sampling.enter_context(publishing(policy, server, self._folder))
+                runner = setup.runner(server or policy.model, rewards=rewards or {})
+                with (
+                    recording_to(store) as sink,
+                    self.journal(inputs, sink.recorder, settings, weights) as journal,
+                ):
+                    stage = train(policy, replace(runner, sink=sink), journal)
+                sampling.close()
+                return self.save(policy, stage.model_copy(update={"data": named | stage.data}))
+
+    def save(self, policy: "Policy", stage: Stage) -> Checkpoint:
+        from tracegym.trainers.export.hf import save
+
+        checkpoint = Checkpoint(base_model=self._earlier.base_model, recipe=[*self._earlier.recipe, stage])
+        clear_scratch(self._folder)
+        save(policy, checkpoint, self._folder)
+        if not stage.data.get("unfinished"):
+            forget(self._folder, "training")
+        return checkpoint
+
+    def _take_up(self, log: Log) -> None:
+        """Go on from the log's saved state, or say why not."""
+        if not log.get("saved"):  # only its own run may replace a checkpoint that stopped early
+            check_destination(self._folder, resuming=True)
+            if self._resume and any(each.suffix == ".pt" for each in unfinished(self._folder, "training")):
+                note(f"Starting anew: the unfinished run in {self._folder} had other settings or data.")
+        elif not self._resume:
+            note(f"Starting anew. With --resume, the run in {self._folder} would have gone on.")
+        if not self._resume:
+            log.clear()
+
+
+def check_rounds(benchmark: BenchmarkSpec, options: RoundOptions) -> Setup:
+    """Refuse tiers that have no task, and validation that has none, before a model is loaded."""
+    setup = Setup(benchmark, options)
+    for tiers in [tiers for tiers, _ in options.schedule] or [options.difficulty]:
+        setup.check(next(training_tasks(setup.benchmark, options.seed, tiers)))
+    if options.curriculum == "fixed":
+        open_curriculum(setup.benchmark, options, options.difficulty, {})
+    if options.validation_tasks:
+        with about("validation_tasks"):
+            tiers = options.tiers(options.difficulty)
+            setup.check(next(draw_tasks(setup.benchmark, "validation", options.seed, tiers)))
+    return setup
+
+
+def with_journal(trainer: Callable[..., Stage], journal: "Journal") -> dict[str, Any]:
+    """The keyword argument, for a trainer that takes it. A plugin need not."""
+    return {"journal": journal} if "journal" in inspect.signature(trainer).parameters else {}
 
 
 def check_processes(settings: TrainSettings, trainer: str) -> None:
@@ -87,84 +204,6 @@ def _stopped_early(out: Path) -> bool:
 def clear_scratch(out: Path) -> None:
     for scratch in out.glob(_SCRATCH):
         shutil.rmtree(scratch)
-
-
-class TrainingRun:
-    """Checks the model's spec and the destination at once. torch is imported only by `load`."""
-
-    def __init__(
-        self, model: Location, out: Location, *, resume: bool = False, log: str | Collection[str] = ()
-    ) -> None:
-        self._name, self._resume = trainable_name(model), resume
-        self._out, source = Path(out), Path(self._name).expanduser()
-        begun = any(self._out.glob(_STATES)) or any(self._out.glob(_SCRATCH))
-        if not (resume and begun and _stopped_early(self._out)):
-            check_destination(self._out, resuming=resume and begun)
-        self._log = [log] if isinstance(log, str) else log
-        check_logs(self._log)
-        known = (source / FILE).exists()
-        self._earlier = Checkpoint.read(source) if known else Checkpoint(base_model=self._name)
-
-    def load(self, settings: TrainSettings) -> "Policy":
-        from tracegym.trainers.policy import Policy
-
-        return Policy.load(self._name, settings)
-
-    @contextmanager
-    def loaded(self, settings: TrainSettings, trainer: str) -> Iterator["Policy"]:
-        """As `load`, but on all of the processes that the settings or a launcher give."""
-        check_processes(settings, trainer)
-        if settings.gpus == 1 and not launched():
-            yield self.load(settings)
-            return
-        from tracegym.trainers.parallel.policy import SharedPolicy
-        from tracegym.trainers.parallel.ranks import launched_ranks
-        from tracegym.trainers.parallel.starting import started_ranks
-
-        with nullcontext(launched_ranks()) if launched() else started_ranks(settings.gpus) as ranks:
-            note(f"Training in {ranks.size} processes on {ranks.device.type}, under {settings.parallel}.")
-            yield SharedPolicy.load_on(ranks, self._name, settings)
-            ranks.order("drop")
-
-    @contextmanager
-    def journal_for(
-        self, train: Any, work: object, listeners: Sequence[StepListener | None]
-    ) -> Iterator[dict[str, Any]]:
-        """The keyword arguments that let a trainer report and resume, if it takes them.
-
-        `work` holds all that decides the weights, so that no run goes on from the state of another.
-        """
-        from tracegym.trainers.journal import Journal
-
-        path = self._out / f".unfinished-{value_hash(hash_of_model(self._name), work)[:16]}.pt"
-        if not path.exists():  # only its own run may replace a checkpoint that stopped early
-            check_destination(self._out, resuming=True)
-        if path.exists() and not self._resume:
-            note(f"Starting anew. With --resume, the run in {self._out} would have gone on.")
-            path.unlink()
-        elif self._resume and not path.exists() and any(self._out.glob(f"{_STATES}.pt")):
-            note(f"Starting anew: the unfinished run in {self._out} had other settings or data.")
-        with open_logs(self._log, self._out) as log:
-            journal = Journal(path, [log, *filter(None, listeners)])
-            yield {"journal": journal} if "journal" in inspect.signature(train).parameters else {}
-
-    def save(self, policy: "Policy", stage: Stage) -> Checkpoint:
-        from tracegym.trainers.export.hf import save
-
-        checkpoint = Checkpoint(base_model=self._earlier.base_model, recipe=[*self._earlier.recipe, stage])
-        clear_scratch(self._out)
-        save(policy, checkpoint, self._out)
-        for state in () if stage.data.get("unfinished") else self._out.glob(_STATES):
-            shutil.rmtree(state) if state.is_dir() else state.unlink()
-        return checkpoint
-
-
-P = ParamSpec("P")
-
-T = TypeVar("T")
-
-
-_leading = ContextVar("tracegym_leading", default=False)
 
 
 def on_first_rank(function: Callable[P, T]) -> Callable[P, T]:

@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -16,7 +16,8 @@ import torch
 from tracegym.core.errors import InputError
 from tracegym.core.registry import registry
 from tracegym.core.settings import StepListener
-from tracegym.core.system.files import make_folder, owner_only
+from tracegym.core.system.files import owner_only
+from tracegym.core.system.log import Log
 from tracegym.core.system.progress import note
 from tracegym.trainers import shards
 from tracegym.trainers.policy import Policy
@@ -45,13 +46,17 @@ class _Shared(Protocol):
 
 @dataclass
 class Journal:
-    """With no `path`, nothing is saved."""
+    """The state is saved beside the run's log. With a log that has no file, nothing is saved."""
 
-    path: Path | None = None
+    log: Log = field(default_factory=Log)
     listeners: Sequence[StepListener] = ()
     #: For steps that cost money, which are worth a save however long it takes.
     every_step: bool = False
     _due: float = 0.0
+
+    @property
+    def path(self) -> Path | None:
+        return self.log.path and self.log.path.with_suffix(".pt")
 
     def report(self, trainer: str, step: int, metrics: Mapping[str, float]) -> None:
         registry().emit("train_step", trainer=trainer, step=step, metrics=metrics)
@@ -64,7 +69,6 @@ class Journal:
         """Call it after each step. `state` gives the trainer's own: plain values and tensors."""
         if self.path is None or (started := time.monotonic()) < self._due:
             return
-        make_folder(self.path.parent)
         saved: dict[str, Any] = {"random": torch.get_rng_state(), "state": state()}
         if isinstance(policy, _Shared):
             # In a new folder, so that the last whole save stands until this one is whole.
@@ -78,6 +82,8 @@ class Journal:
             file.flush()
             os.fsync(file.fileno())
         scratch.replace(self.path)
+        if not self.log.get("saved"):
+            self.log.put(True, "saved")
         for folder in self.path.parent.glob(f"{self.path.stem}.shards-*"):
             if folder.name != saved.get("shards"):
                 shutil.rmtree(folder)
@@ -85,7 +91,7 @@ class Journal:
 
     def restore(self, policy: Policy, optimiser: torch.optim.Optimizer) -> dict[str, Any]:
         """Put back what was saved last, and return the trainer's state: empty if nothing was saved."""
-        if self.path is None or not self.path.exists():
+        if self.path is None or not self.log.get("saved") or not self.path.exists():
             return {}
         with _damaged_if(_UNREADABLE, self.path):
             saved = torch.load(self.path, map_location="cpu", weights_only=True)

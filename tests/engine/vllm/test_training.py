@@ -8,12 +8,13 @@ from tests import tiny
 from tests.engine.vllm.games import QUICK, YES_OR_NO, Even, gap, terse
 from tests.engine.vllm.standin import TRAINING, UPDATING
 from tracegym import InfraError, InputError, TracegymWarning
-from tracegym.core.settings import GRPOSettings, SFTSettings
+from tracegym.core.settings import GRPOSettings
 from tracegym.engine.vllm.probes import PROMPT
 from tracegym.engine.vllm.publishing import publishing, served_name
 from tracegym.engine.vllm.sampling import served
 from tracegym.pipeline.agents import AgentSettings
-from tracegym.pipeline.run_settings import deciding
+from tracegym.pipeline.grpo import GRPOOptions
+from tracegym.pipeline.resuming import inputs_hash
 from tracegym.trainers.policy import Policy
 
 
@@ -157,12 +158,9 @@ def test_the_text_part_of_a_multimodal_model_gets_the_names_of_the_whole():
     assert served_name(name, text, text) == served_name(name, whole, whole) == name
 
 
-@pytest.mark.parametrize("kind", [AgentSettings, SFTSettings, GRPOSettings])
-def test_a_run_from_before_these_settings_keeps_its_identity(kind):
-    later = {"context", "qlora", "importance_cap", "gpus", "parallel", "ray", "vllm", "vllm_command"}
-    assert not later & deciding(kind()).keys()
+def test_where_a_run_samples_is_no_part_of_its_inputs_and_its_context_is():
+    def inputs(**options):
+        return inputs_hash(GRPOOptions(**options), [])
 
-
-def test_a_later_setting_that_changes_the_work_is_part_of_its_identity():
-    assert deciding(AgentSettings(context=64))["context"] == 64
-    assert {"qlora", "importance_cap"} < deciding(GRPOSettings(qlora=True, importance_cap=3)).keys()
+    assert inputs() == inputs(vllm="start", vllm_command="mine serve", ray="local", gpus=2, parallel="fsdp")
+    assert len({inputs(), inputs(context=64), inputs(qlora=True), inputs(importance_cap=3)}) == 4

@@ -14,7 +14,7 @@ from tests.plugins.benchmarks.test_cybench import add
 from tests.sandboxes import need_bubblewrap, no_engine
 from tracegym.app.cli import main
 from tracegym.core.trajectory import SPLITS
-from tracegym.pipeline.recipe.checking import check
+from tracegym.pipeline.recipe.check import check_stages
 from tracegym.pipeline.recipe.settings import read_recipe
 
 ROOT = Path(__file__).parents[3]
@@ -39,9 +39,9 @@ def test_a_recipe_fits_the_card_that_it_names(path, tmp_path):
 
 @pytest.mark.parametrize("name", ["24gb", "80gb"])
 def test_a_one_card_recipe_passes_the_checks_of_a_run(name):
-    recipe, document = read_recipe(ROOT / f"examples/gpu/{name}.yaml")
+    recipe, _ = read_recipe(ROOT / f"examples/gpu/{name}.yaml")
     small = recipe.model_copy(update={"collect": recipe.collect.model_copy(update={"tasks": 2})})
-    assert next(iter(check(small, document).tasks("train", 0))).prompt
+    assert next(iter(check_stages(small)[0].tasks("train", 0))).prompt
 
 
 def test_the_cybench_recipe_passes_the_checks_of_a_run_and_holds_tasks_out(tmp_path, monkeypatch):
@@ -50,8 +50,8 @@ def test_the_cybench_recipe_passes_the_checks_of_a_run_and_holds_tasks_out(tmp_p
     monkeypatch.chdir(tmp_path)
     for number in range(12):
         add(tmp_path / "cybench", f"made-up-{number}")
-    recipe, document = read_recipe(ROOT / "examples/gpu/cybench.yaml")
-    benchmark = check(recipe, document)
+    recipe, _ = read_recipe(ROOT / "examples/gpu/cybench.yaml")
+    benchmark = check_stages(recipe)[0]
     seen = Counter(task.id for split in SPLITS for task in benchmark.tasks(split, 0))
     assert (len(seen), set(seen.values()), recipe.eval.split) == (12, {1}, "test")
 

@@ -9,6 +9,7 @@ import tracegym
 from tests import tiny
 from tracegym import InputError, TracegymError
 from tracegym.app.cli import main
+from tracegym.pipeline.episodes import Episodes
 from tracegym.pipeline.recipe.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore::tracegym.TracegymWarning")
@@ -42,10 +43,11 @@ def stored(tmp_path):
         return [each.task for each in store.summaries()]
 
 
-def test_without_a_validation_split_grpo_keeps_its_last_weights_and_says_so(run, tmp_path):
+def test_grpo_needs_a_validation_split_only_if_it_is_to_choose_by_one(run, tmp_path):
+    with pytest.raises(InputError, match=r"grpo\.validation_tasks: .*no task in its validation split"):
+        run(sft=False, grpo=GRPO | {"validation_tasks": 2})
     report = run(sft=False, grpo=GRPO)
     assert [each.name for each in report.stages] == ["base", "grpo"]
-    assert "no task in its validation split" in report.warnings[0]
     assert "kept_step" not in tracegym.Checkpoint.read(tmp_path / "out/checkpoint").recipe[0].data
 
 
@@ -65,11 +67,14 @@ def test_what_stopped_a_stage_can_be_mended_and_finished_work_stays(run, base, t
 
 
 def test_the_timeout_may_change_except_while_the_teacher_is_at_work(run, monkeypatch):
-    def collect(*_, **__):
-        raise KeyboardInterrupt
+    def collect(episodes, *given, **more):
+        if episodes.title == "Collecting":
+            raise KeyboardInterrupt
+        return real(episodes, *given, **more)
 
+    real = Episodes.run
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("tracegym.pipeline.recipe.stages.collect", collect)
+        patch.setattr(Episodes, "run", collect)
         run(timeout=800)
     with pytest.raises(InputError, match="begun with timeout = 800"):
         run(timeout=900)
@@ -88,6 +93,21 @@ def test_changed_tasks_are_named_and_every_model_is_measured_on_the_new_ones(run
     assert stored(tmp_path).count("e") == 2
 
 
+def test_a_run_that_was_begun_under_grpos_earlier_defaults_still_opens(run, tmp_path):
+    first = run(sft=False, grpo=GRPO)
+    state = json.loads((path := tmp_path / "out/run.json").read_text())
+    state["settings"]["grpo"] |= {
+        "rewards": {"composite": None},
+        "curriculum": "adaptive",
+        "validation_tasks": 32,
+    }
+    path.write_text(json.dumps(state))
+    with pytest.raises(InputError, match=r"begun with grpo\."):
+        run(sft=False, grpo=GRPO)
+    path.write_text(json.dumps(state | {"version": 1}))
+    assert run(sft=False, grpo=GRPO) == first
+
+
 def test_traces_that_sft_has_finished_with_may_be_gone(run, tmp_path):
     tracegym.collect(f"tasks:{tmp_path / 'quiz.csv'}", "expert", store=tmp_path / "mine.db")
     sft = {"store": str(tmp_path / "mine.db"), "epochs": 1}
@@ -99,15 +119,18 @@ def test_traces_that_sft_has_finished_with_may_be_gone(run, tmp_path):
 def test_a_finite_teachers_benchmark_is_collected_whole_and_an_endless_one_384_times(run, monkeypatch):
     asked = []
 
-    def collect(*_, tasks, **__):
-        asked.append(tasks)
+    def collect(episodes, *given, **more):
+        if episodes.title != "Collecting":
+            return real(episodes, *given, **more)
+        asked.append(len(episodes.tasks))
         raise TracegymError("Enough.")
 
-    monkeypatch.setattr("tracegym.pipeline.recipe.stages.collect", collect)
+    real = Episodes.run
+    monkeypatch.setattr(Episodes, "run", collect)
     for keys in {}, {"benchmark": "minictf:basic"}:
         with pytest.raises(TracegymError, match="Enough"):
             run(collect=keys)
-    assert asked == [None, 384]
+    assert asked == [2, 384]
 
 
 def test_a_kill_just_after_evolution_does_not_repeat_it(run, tmp_path, monkeypatch):

@@ -1,28 +1,38 @@
 import json
+from pathlib import Path
 
 import pytest
+import yaml
 
 import tracegym
 from tests import tiny
 from tracegym.app.cli.demo import print_report
-from tracegym.app.demo import Recipe, run_recipe
-from tracegym.core.settings import GRPOSettings
 from tracegym.pipeline.recipe.report import StageResult
-from tracegym.rollouts.session import Limits
+from tracegym.pipeline.recipe.settings import DEMO
+
+
+@pytest.fixture
+def small(tmp_path, monkeypatch):
+    """The shipped recipe, with a tiny model and less of each job."""
+    keys = yaml.safe_load(DEMO.read_text()) | {"model": str(tiny.saved(tmp_path / "base")), "max_tokens": 8}
+    keys["collect"]["tasks"], keys["eval"]["tasks"] = 4, 11
+    keys["grpo"] |= {"steps": 1, "tasks_per_step": 1, "validation_tasks": 2}
+    (tmp_path / "demo.yaml").write_text(json.dumps(keys))
+    monkeypatch.setattr("tracegym.app.run.DEMO", tmp_path / "demo.yaml")
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:Every task's attempts")
-def test_a_small_recipe_runs_every_stage_and_keeps_the_splits_apart(tmp_path, capsys):
-    recipe = Recipe(
-        model=tiny.saved(tmp_path / "base"),
-        test_tasks=11,
-        traces=4,
-        limits=Limits(max_tokens=8),
-        grpo=GRPOSettings(steps=1, tasks_per_step=1, validation_tasks=2),
-    )
-    out = tmp_path / "demo"
-    print_report(run_recipe(recipe, out, seed=3))
+def test_the_demo_goes_on_where_it_was_stopped_and_keeps_the_splits_apart(small, monkeypatch, capsys):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
 
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("tracegym.pipeline.recipe.run.train_grpo", interrupted)
+        tracegym.demo(seed=3)
+    print_report(first := tracegym.demo(seed=3))
+
+    out = Path("runs/demo")
     report = json.loads((out / "report.json").read_text())
     assert [(stage["name"], stage["tasks"]) for stage in report["stages"]] == [
         ("base", 11),
@@ -30,8 +40,9 @@ def test_a_small_recipe_runs_every_stage_and_keeps_the_splits_apart(tmp_path, ca
         ("grpo", 11),
     ]
     assert all({"solved", "rate", "ci95", "seconds"} <= stage.keys() for stage in report["stages"])
-    runs = tracegym.Store(out / "traces.db").trajectories()
-    used = {(each.tags["stage"], each.task.split, each.task.difficulty) for each in runs}
+    runs = list(tracegym.Store(out / "traces.db").trajectories())
+    assert sum(each.origin == "expert" for each in runs) == 4
+    used = {(each.tags.get("stage", "collect"), each.task.split, each.task.difficulty) for each in runs}
     assert {each for each in used if each[1] != "test"} == {
         ("collect", "train", 1),
         ("rollout", "train", 2),
@@ -49,8 +60,11 @@ def test_a_small_recipe_runs_every_stage_and_keeps_the_splits_apart(tmp_path, ca
         part in page for part in ("tracegym demo --seed 3", '"title": "Loss"', '"title": "Solve rate"')
     )
     assert f'tracegym.load("{out / "checkpoint"}", framework="langchain")' in printed
-    with pytest.raises(tracegym.InputError, match="would be replaced"):
-        run_recipe(recipe, out, seed=3)
+    assert tracegym.demo(out, seed=3) == first
+    with pytest.raises(tracegym.InputError, match="begun with seed = 3"):
+        tracegym.demo(out, seed=4)
+    monkeypatch.setattr("tracegym.app.run._run", lambda recipe, document, out, *_: out)
+    assert tracegym.demo(seed=3) == Path("runs/demo-2")
 
 
 def test_gains_and_losses_pair_the_tasks_that_both_stages_scored():

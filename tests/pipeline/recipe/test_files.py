@@ -8,9 +8,15 @@ from click.testing import CliRunner
 
 from tracegym import Store
 from tracegym.app.cli import main
-from tracegym.pipeline.recipe.checking import check
-from tracegym.pipeline.recipe.material import Material
-from tracegym.pipeline.recipe.settings import read_recipe
+from tracegym.pipeline.collect import CollectOptions
+from tracegym.pipeline.dagger import DAggerOptions
+from tracegym.pipeline.evaluate import EvalOptions
+from tracegym.pipeline.evolve import EvolveOptions
+from tracegym.pipeline.grpo import GRPOOptions
+from tracegym.pipeline.recipe.check import check_stages
+from tracegym.pipeline.recipe.run import _overlaps, _tasks_used
+from tracegym.pipeline.recipe.settings import DEMO, Recipe, read_recipe
+from tracegym.pipeline.sft import SFTOptions
 
 ROOT = Path(__file__).parents[3]
 START = "model: some/model\nbenchmark: minictf\n"
@@ -110,10 +116,26 @@ def test_a_fault_gets_the_file_line_and_field_before_anything_is_written(
 
 def test_a_section_inherits_the_top_keys_unless_it_gives_its_own(tmp_path):
     recipe = read(tmp_path, START + "agent: strands\nmax_turns: 5\nseed: 3\neval: {max_turns: 9}\n")
-    grpo, test, sft = (recipe.options(each) for each in (recipe.grpo, recipe.eval, recipe.sft))
+    grpo, test, sft = (dict(recipe.options(each)) for each in (recipe.grpo, recipe.eval, recipe.sft))
     assert (grpo["agent"], grpo["max_turns"], grpo["seed"]) == ("strands", 5, 3)
     assert (test["agent"], test["max_turns"], test["split"]) == ("strands", 9, "test")
     assert (sft["agent"], sft["seed"]) == ([], 3)
+
+
+def test_a_command_its_function_and_its_section_have_the_same_options_and_defaults():
+    commands = {name: main.get_command(None, name) for name in ("collect", "eval", "evolve")}
+    commands |= main.get_command(None, "train").commands
+    kinds = {"collect": CollectOptions, "eval": EvalOptions, "evolve": EvolveOptions}
+    kinds |= {"sft": SFTOptions, "dagger": DAggerOptions, "grpo": GRPOOptions}
+    recipe = Recipe(model="m", benchmark="b", dagger=True, evolve={"reviewer": "r"})
+    for name, kind in kinds.items():
+        assert kind.model_fields.keys() <= {each.name for each in commands[name].params}
+        assert recipe.options(getattr(recipe, name)).part(kind).model_dump() == kind().model_dump()
+
+
+def test_an_option_of_the_adaptive_curriculum_or_of_validation_turns_it_on(tmp_path):
+    grpo = read(tmp_path, START + "grpo: {mastery: 0.5, validate_every: 2}").grpo
+    assert (grpo.curriculum, grpo.validation_tasks) == ("adaptive", 32)
 
 
 def test_stages_make_the_curriculum_fixed_and_set_the_steps(tmp_path):
@@ -155,6 +177,7 @@ def test_the_example_recipe_and_the_manuals_pass_their_checks(tmp_path, monkeypa
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
     blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
     assert blocks
-    for text in [(ROOT / "examples/minictf/recipe.yaml").read_text(), *blocks]:
+    for text in [DEMO.read_text(), (ROOT / "examples/minictf/recipe.yaml").read_text(), *blocks]:
         recipe = read(tmp_path, text if "benchmark:" in text else START + text)
-        assert list(Material(recipe, check(recipe, None)).warnings()) == []
+        benchmark, test = check_stages(recipe)
+        assert list(_overlaps(recipe, benchmark, test.tasks, _tasks_used(recipe, benchmark))) == []

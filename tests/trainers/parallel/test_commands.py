@@ -90,7 +90,7 @@ def test_ctrl_c_leaves_no_process_and_the_first_alone_prints(home, tmp_path):
             said += first.communicate(timeout=60)[1]
         finally:
             first.kill()
-    assert not other.is_running() and list(out.glob(".unfinished-*.pt"))
+    assert not other.is_running() and list(out.glob(".tracegym-progress/*.pt"))
     assert said.endswith("Aborted!\n") and "Traceback" not in said
     assert said.count("cannot branch") == 1
 

@@ -11,6 +11,7 @@ from tests import tiny
 from tests.trainers.test_trees import rollouts
 from tracegym import InputError
 from tracegym.core.settings import GRPOSettings
+from tracegym.core.system.log import Log
 from tracegym.trainers import journal
 from tracegym.trainers.grpo.loss import backward
 from tracegym.trainers.network.loading import Types
@@ -194,7 +195,7 @@ def test_a_save_resumes_under_any_layout(first, second, ranks, models, tmp_path,
         return SharedPolicy.load_on(ranks, name, settings) if parallel else Policy.load(name, settings)
 
     monkeypatch.setattr(journal, "_WORK_PER_SAVE", 0)
-    log, policy = journal.Journal(tmp_path / "state.pt"), load(first)
+    log, policy = journal.Journal(Log(tmp_path / "state.jsonl")), load(first)
     optimiser = started(policy)
     for steps in (1, 2):
         update(policy, optimiser, uneven())
@@ -214,7 +215,7 @@ def test_a_save_resumes_under_any_layout(first, second, ranks, models, tmp_path,
 
 def test_a_lost_shard_is_named_and_the_processes_go_on(ranks, models, tmp_path):
     policy = SharedPolicy.load_on(ranks, models["llama"], GRPOSettings(parallel="fsdp"))
-    log, optimiser = journal.Journal(tmp_path / "state.pt"), policy.optimiser()
+    log, optimiser = journal.Journal(Log(tmp_path / "state.jsonl")), policy.optimiser()
     log.save(policy, optimiser, dict)
     max(tmp_path.glob("*/*.distcp")).unlink()
     with pytest.raises(InputError, match=r"Cannot resume from .*state\.pt"):
@@ -235,7 +236,7 @@ def test_a_sound_save_is_not_called_damaged(owner, method, error, ranks, models,
         raise error
 
     policy = SharedPolicy.load_on(ranks, models["llama"], GRPOSettings())
-    (log := journal.Journal(tmp_path / "state.pt")).save(policy, policy.optimiser(), dict)
+    (log := journal.Journal(Log(tmp_path / "state.jsonl"))).save(policy, policy.optimiser(), dict)
     if owner is FileSystemReader:  # the second process would end
         policy = Policy.load(models["llama"], GRPOSettings())
     monkeypatch.setattr(owner, method, fail)

@@ -7,7 +7,7 @@ import click
 from tracegym.app.cli.options import benchmark_option, model_option, options_of
 from tracegym.app.cli.output import json_option
 from tracegym.app.cli.results import print_evaluation
-from tracegym.pipeline.running import CollectSettings, collect
+from tracegym.pipeline.collect import CollectOptions, collect
 
 resume_option = click.option(
     "--resume/--no-resume",
@@ -20,7 +20,7 @@ resume_option = click.option(
 @benchmark_option
 @model_option
 @click.option("--store", default="traces.db", metavar="PATH", help="Where the trajectories go.")
-@options_of(CollectSettings)
+@options_of(CollectOptions)
 @resume_option
 @json_option
 def command(as_json: bool, **options: Any) -> None:

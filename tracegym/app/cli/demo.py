@@ -15,7 +15,7 @@ from tracegym.pipeline.recipe.report import Report
 @json_option
 def command(out: str | None, seed: int, as_json: bool) -> None:
     """Watch a small model learn security puzzles, with no GPU or key."""
-    from tracegym.app.demo import demo
+    from tracegym.app.run import demo
 
     report = demo(out, seed)
     if as_json:

@@ -6,7 +6,7 @@ import click
 
 from tracegym.app.cli.options import benchmark_option, options_of
 from tracegym.app.cli.output import json_option, print_json, printable
-from tracegym.pipeline.evolve import SearchSettings, evolve
+from tracegym.pipeline.evolve import EvolveOptions, evolve
 
 
 @click.command("evolve")
@@ -17,7 +17,7 @@ from tracegym.pipeline.evolve import SearchSettings, evolve
 @click.option("--reviewer", required=True, metavar="SPEC", help="The model that writes prompts.")
 @click.option("--out", metavar="DIR", help="Put the prompt in a copy of the model, and leave it as it is.")
 @click.option("--store", metavar="PATH", help="Keep the episodes here.")
-@options_of(SearchSettings)
+@options_of(EvolveOptions)
 @json_option
 def command(as_json: bool, **options: Any) -> None:
     """Search for a better system prompt, and store it with the checkpoint."""

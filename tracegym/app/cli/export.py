@@ -8,13 +8,13 @@ import click
 
 from tracegym.app.cli.options import options_of
 from tracegym.app.cli.output import json_option, print_json, printable
-from tracegym.pipeline.export import ExportSettings, export_checkpoint
+from tracegym.pipeline.export import ExportOptions, export_checkpoint
 
 
 @click.command("export")
 @click.argument("checkpoint")
 @click.option("--out", required=True, metavar="PATH", help="A new folder, or for gguf also a FILE.gguf.")
-@options_of(ExportSettings)
+@options_of(ExportOptions)
 @json_option
 def command(as_json: bool, **options: Any) -> None:
     """Write a checkpoint for vLLM, Ollama or llama.cpp."""

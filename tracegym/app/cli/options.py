@@ -1,10 +1,12 @@
 """Makes a command's flags from a settings class, so that each default and help text is written once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import wraps
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
 import click
+from click.core import ParameterSource
 
 from tracegym.core.noun import Settings
 
@@ -24,9 +26,19 @@ model_option = click.option(
 )
 
 
-def options_of(settings: type[Settings]) -> Callable[[F], F]:
-    def decorate(command: F) -> F:
-        for name, field in reversed(settings.model_fields.items()):
+def options_of(settings: type[Settings], but: Collection[str] = ()) -> Callable[[F], F]:
+    """The command gets only the flags that were given, as its function would from Python or a recipe."""
+    fields = {name: field for name, field in settings.model_fields.items() if name not in but}
+
+    def decorate(function: F) -> F:
+        @wraps(function)
+        def given_only(**options: Any) -> Any:
+            source = click.get_current_context().get_parameter_source
+            left_out = {name for name in fields if source(name) is ParameterSource.DEFAULT}
+            return function(**{name: value for name, value in options.items() if name not in left_out})
+
+        command = cast(F, given_only)
+        for name, field in reversed(fields.items()):
             kind: Any = field.annotation
             flag, repeated = f"--{name.replace('_', '-')}", get_origin(kind) is list
             if get_origin(kind) is Literal:

@@ -14,7 +14,7 @@ from tracegym.core.system.launcher import is_follower
 @json_option
 def command(recipe: str, out: str | None, seed: int | None, as_json: bool) -> None:
     """Train and measure as a recipe says. It resumes by itself."""
-    from tracegym.pipeline.recipe.run import run
+    from tracegym.app.run import run
 
     report = run(recipe, out, seed)
     if is_follower():

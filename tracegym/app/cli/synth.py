@@ -9,15 +9,14 @@ from tracegym.app.cli.options import model_option, options_of
 from tracegym.app.cli.output import json_option
 from tracegym.app.cli.results import print_evaluation
 from tracegym.core.errors import TracegymError
-from tracegym.pipeline.running import CollectSettings
-from tracegym.pipeline.synth import NOT_FOR_SYNTH, synth
+from tracegym.pipeline.synth import NOT_FOR_SYNTH, SynthOptions, synth
 
 
 @click.command("synth")
 @click.argument("manifest")
 @model_option
 @click.option("--store", default="traces.db", metavar="PATH", help="Where the verified traces go.")
-@options_of(CollectSettings)
+@options_of(SynthOptions, but=NOT_FOR_SYNTH)
 @resume_option
 @json_option
 def command(as_json: bool, **options: Any) -> None:
@@ -31,6 +30,3 @@ def command(as_json: bool, **options: Any) -> None:
             "The teacher solved no task, so nothing was stored. To see why, run `tracegym collect "
             f"--benchmark {evaluation.settings['benchmark']}`, and read a run with `tracegym traces show`."
         )
-
-
-command.params = [each for each in command.params if each.name not in NOT_FOR_SYNTH]

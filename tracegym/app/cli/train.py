@@ -7,16 +7,18 @@ import click
 from tracegym.app.cli.options import benchmark_option, options_of
 from tracegym.app.cli.output import json_option, print_json, print_load_line
 from tracegym.core.checkpoint import Checkpoint
-from tracegym.core.settings import DAggerSettings, GRPOSettings, SFTSettings
 from tracegym.core.system.launcher import is_follower
 from tracegym.core.system.progress import note
-from tracegym.pipeline.logs import LOGS
-from tracegym.pipeline.run_settings import SpendingSettings
-from tracegym.pipeline.running import AgentSettings
+from tracegym.pipeline.dagger import DAggerOptions, train_dagger
+from tracegym.pipeline.grpo import GRPOOptions, train_grpo
+from tracegym.pipeline.sft import SFTOptions, data_report, train_sft
+from tracegym.pipeline.tracking import TRACKERS
 
 _model_option = click.option("--model", required=True, metavar="ID", help="A Hugging Face id or folder.")
 _resume_option = click.option("--resume", is_flag=True, help="Go on with a run that was cut short in --out.")
-_log_option = click.option("--log", multiple=True, type=click.Choice(LOGS), help="Also send metrics here.")
+_log_option = click.option(
+    "--log", multiple=True, type=click.Choice(TRACKERS), help="Also send metrics here."
+)
 
 
 @click.group("train")
@@ -31,12 +33,10 @@ def command() -> None:
 @click.option("--dry-run", is_flag=True, help="Print the data report, and train nothing.")
 @_resume_option
 @_log_option
-@options_of(SFTSettings)
+@options_of(SFTOptions)
 @json_option
 def sft(as_json: bool, dry_run: bool, out: str | None, resume: bool, log: list[str], **options: Any) -> None:
     """Imitate stored trajectories."""
-    from tracegym.pipeline.sft import data_report, train_sft
-
     if dry_run and as_json:
         print_json(data_report(**options).model_dump())
     elif dry_run:
@@ -55,14 +55,10 @@ def sft(as_json: bool, dry_run: bool, out: str | None, resume: bool, log: list[s
 @click.option("--store", metavar="PATH", help="Keep the episodes and their corrections here.")
 @click.option("--resume/--no-resume", default=True, help="Go on with a run that was cut short in --out.")
 @_log_option
-@options_of(AgentSettings)
-@options_of(SpendingSettings)
-@options_of(DAggerSettings)
+@options_of(DAggerOptions)
 @json_option
 def dagger(as_json: bool, **options: Any) -> None:
     """Learn from a teacher's corrections of the model's own episodes."""
-    from tracegym.pipeline.grpo import train_dagger
-
     checkpoint = train_dagger(**options)
     if checkpoint.recipe[-1].data.get("unfinished"):
         note("Training stopped at its spending cap. With a higher --max-cost, the same command goes on.")
@@ -88,20 +84,17 @@ def _weights(
     "--reward",
     "rewards",
     multiple=True,
-    default=["binary"],
+    default=list(GRPOOptions().rewards),
     metavar="NAME[=WEIGHT]",
     callback=_weights,
     help="A reward plugin, composite, or file.py:function. May be repeated.",
 )
 @_resume_option
 @_log_option
-@options_of(AgentSettings)
-@options_of(GRPOSettings)
+@options_of(GRPOOptions, but={"rewards"})
 @json_option
 def grpo(as_json: bool, **options: Any) -> None:
     """Learn from a benchmark's rewards, with the agent in the loop."""
-    from tracegym.pipeline.grpo import train_grpo
-
     _report(train_grpo(**options), options["out"], as_json)
 
 

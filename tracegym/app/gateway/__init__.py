@@ -28,7 +28,7 @@ def serve(
     from tracegym.app.gateway.backend import Backend
     from tracegym.app.gateway.episodes import Episodes
     from tracegym.app.load import open_deployed
-    from tracegym.pipeline.running import check_store, recording_to
+    from tracegym.pipeline.destinations import check_store, recording_to
     from tracegym.recorders.redaction import Redactor
 
     if isinstance(model, str | os.PathLike):

@@ -1,20 +1,18 @@
 """`plan`: the memory that a recipe needs, from its model's config alone."""
 
 import os
-from collections.abc import Mapping
 from importlib.util import find_spec
-from typing import Any
 
 from tracegym.core.errors import InputError
 from tracegym.core.registry import registry
-from tracegym.pipeline.planning.remedies import faults
+from tracegym.pipeline.models import trainable_name
 from tracegym.pipeline.planning.report import Cache, Plan
-from tracegym.pipeline.recipe.settings import Recipe, read_recipe
-from tracegym.pipeline.training import trainable_name
+from tracegym.pipeline.recipe.check import check_keys
+from tracegym.pipeline.recipe.settings import RecipeSpec, locating_faults, read_recipe
 
 
 def plan(
-    recipe: str | os.PathLike[str] | Mapping[str, Any] | Recipe,
+    recipe: RecipeSpec,
     gpu: str | None = None,
     *,
     model: str | os.PathLike[str] | None = None,
@@ -23,13 +21,9 @@ def plan(
 
     `model` replaces the recipe's. No weights are read, and the benchmark is not opened.
     """
-    document = None
-    if isinstance(recipe, str | os.PathLike):
-        recipe, document = read_recipe(recipe)
-    elif not isinstance(recipe, Recipe):
-        recipe = Recipe(**recipe)
-    for keys, problem in faults(recipe):
-        raise document.fault(keys, problem) if document else InputError(f"{'.'.join(keys)}: {problem}")
+    recipe, document = read_recipe(recipe)
+    with locating_faults(recipe, document):
+        check_keys(recipe)
     name = trainable_name(recipe.model if model is None else model)
     if not (find_spec("torch") and find_spec("transformers")):
         raise InputError(

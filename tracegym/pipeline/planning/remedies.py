@@ -6,33 +6,15 @@ from itertools import combinations, islice, product
 from typing import Any
 
 from tracegym.core.errors import InputError
-from tracegym.core.settings import TrainSettings
-from tracegym.pipeline.agents import AgentSettings
 from tracegym.pipeline.planning.devices import CARDS, named
 from tracegym.pipeline.planning.report import Remedy
 from tracegym.pipeline.planning.stages import Estimate
-from tracegym.pipeline.recipe.checking import _contradictions
-from tracegym.pipeline.recipe.sampling import check_sampling, stages_sampled
+from tracegym.pipeline.recipe.check import check_keys
 from tracegym.pipeline.recipe.settings import Recipe
 
 Changes = dict[str, Any]
 _SECTIONS = ("sft", "dagger", "grpo", "evolve", "eval")
 _MOST, _SHORTEST = 4, 1024
-
-
-def faults(recipe: Recipe) -> Iterator[tuple[tuple[str, ...], str]]:
-    """The keys of each, and the cause."""
-    yield from _contradictions(recipe)
-    for name, section in recipe.trainings.items():
-        try:
-            recipe.narrowed(section, TrainSettings)
-        except InputError as error:
-            yield (name,), str(error)
-    for stage in stages_sampled(recipe):
-        try:
-            check_sampling(recipe, stage)
-        except InputError as error:
-            yield stage.keys, str(error)
 
 
 def changed(recipe: Recipe, changes: Changes) -> Recipe:
@@ -81,7 +63,11 @@ def _cards(estimate: Estimate) -> Iterator[Remedy]:
 
 def _tried(estimate: Estimate, changes: Changes) -> Remedy | None:
     after = replace(estimate, recipe=changed(estimate.recipe, changes))
-    if any(faults(after.recipe)) or after.problems():
+    try:
+        check_keys(after.recipe)
+    except InputError:
+        return None
+    if after.problems():
         return None
     return Remedy(changes=changes, gpus=after.gpus if after.device.kind == "cuda" else 0)
 
@@ -96,18 +82,15 @@ def _levers(estimate: Estimate) -> Iterator[list[Changes]]:
     longest = max(estimate.context(each) for name in _SECTIONS if (each := getattr(recipe, name)))
     lengths = [1 << power for power in range(24, 0, -1) if _SHORTEST <= 1 << power < longest]
     yield [_shortened(estimate, length) for length in lengths]
-    trainers = [recipe.narrowed(each, TrainSettings) for each in recipe.trainings.values()]
+    trainers = [recipe.options(each) for each in recipe.trainings.values()]
     yield steps({"lora_rank": 16}) if any(not 0 < each.lora_rank <= 16 for each in trainers) else []
     yield steps({"precision": "auto"})
     yield steps({"qlora": True}) if device.kind == "cuda" else steps({"gpus": 1})
     if device.kind == "cuda":
         counts = [count for count in (2, 4, 8) if count <= (device.count or count)]
         yield steps({"gpus": 1, "parallel": "ddp"}, *({"gpus": each, "parallel": "fsdp"} for each in counts))
-        if recipe.narrowed(recipe.grpo or recipe.dagger or recipe.eval, AgentSettings).vllm in (
-            None,
-            "start",
-        ):
-            whole = {"vllm_memory": 0.9} if any(each["vllm_memory"] for each in estimate.episodes) else {}
+        if recipe.options(recipe.grpo or recipe.dagger or recipe.eval).vllm in (None, "start"):
+            whole = {"vllm_memory": 0.9} if any(each.vllm_memory for each in estimate.episodes) else {}
             own = ({"vllm": "start", "vllm_gpus": count, **whole} for count in (1, *counts))
             shared = ({"vllm": "start", "vllm_gpus": 0, "vllm_memory": tenths / 10} for tenths in (3, 5, 6))
             yield steps(*shared, *own, {"vllm": None})
@@ -129,7 +112,7 @@ def _placed(recipe: Recipe, wanted: Changes) -> Changes:
     for key, value in wanted.items():
         for name in _SECTIONS:
             section = getattr(recipe, name)
-            if section and recipe.options(section).get(key, value) != value:
+            if section and dict(recipe.options(section)).get(key, value) != value:
                 inherits = key in Recipe.model_fields and key not in section.model_fields_set
                 changes[key if inherits else f"{name}.{key}"] = value
     return changes

@@ -4,17 +4,17 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tracegym.core.noun import Settings
-from tracegym.core.settings import RoundSettings, SFTSettings, TrainSettings
+from tracegym.core.settings import TrainSettings
 from tracegym.core.specs import full_model_spec
 from tracegym.engine.vllm.launch import memory_share
 from tracegym.pipeline.agents import AgentSettings
+from tracegym.pipeline.grpo import GRPOOptions
 from tracegym.pipeline.planning import sampling
 from tracegym.pipeline.planning.devices import Device
 from tracegym.pipeline.planning.report import PARTS, Need, gigabytes
 from tracegym.pipeline.planning.shape import Shape
 from tracegym.pipeline.planning.training import PROCESS_BYTES, Trainer, overhead
-from tracegym.pipeline.recipe.settings import GRPO, SFT, DAgger, Recipe
+from tracegym.pipeline.recipe.settings import SFT, DAgger, Recipe
 
 _WHERE = {"gpu": " on a GPU", "vllm": " on a GPU of vLLM's", "host": " of RAM"}
 #: Dense models, by billions of parameters.
@@ -48,7 +48,7 @@ class Estimate:
         ]
         if self.device.kind == "cuda" and self.gpus > (self.device.count or self.gpus):
             found.append(f"The recipe uses {self.gpus} GPUs, and there are only {self.device.count}.")
-        for count in {each["vllm_gpus"] for each in self.episodes if each["vllm"] == "start"}:
+        for count in {each.vllm_gpus for each in self.episodes if each.vllm == "start"}:
             heads, keys = self.shape.heads, self.shape.kv_heads
             # With more GPUs than key heads, each of those is copied equally often.
             if count and (heads % count or max(keys, count) % min(keys, count)):
@@ -58,7 +58,7 @@ class Estimate:
         return found
 
     @property
-    def episodes(self) -> list[dict[str, Any]]:
+    def episodes(self) -> list[AgentSettings]:
         """The options of each stage that samples the model."""
         recipe = self.recipe
         return [
@@ -68,38 +68,37 @@ class Estimate:
     @property
     def gpus(self) -> int:
         counts = [
-            each.get("gpus", 0) + each["vllm_gpus"] * (each["vllm"] == "start") for each in self.episodes
+            (each.gpus if isinstance(each, TrainSettings) else 0) + each.vllm_gpus * (each.vllm == "start")
+            for each in self.episodes
         ]
-        return int(max(*counts, self.recipe.options(self.recipe.sft)["gpus"] if self.recipe.sft else 1))
+        return max(*counts, self.recipe.options(self.recipe.sft).gpus if self.recipe.sft else 1)
 
-    def context(self, section: Settings) -> int:
-        options = self.recipe.options(section)
-        asked: int = options.get("max_length") or options["context"] or self.shape.context
-        return min(asked, self.shape.context)
+    def context(self, section: SFT | AgentSettings) -> int:
+        asked = section.max_length if isinstance(section, SFT) else self.recipe.options(section).context
+        return min(asked or self.shape.context, self.shape.context)
 
     def _sft(self, section: SFT) -> Generator[Need, None, Trainer]:
-        settings, tokens = self.recipe.narrowed(section, SFTSettings), self.context(section)
+        settings, tokens = self.recipe.options(section), self.context(section)
         trainer = Trainer(self.shape, self.device, settings, self._room(settings))
         parts = trainer.update(tokens, settings.batch_size)
         yield self._need("sft", tokens, trainer.room, parts, settings.gpus)
         return trainer
 
-    def _rounds(self, name: str, section: DAgger | GRPO) -> Generator[Need, None, Trainer]:
+    def _rounds(self, name: str, section: DAgger | GRPOOptions) -> Generator[Need, None, Trainer]:
         shape = self.shape
-        settings, tokens = self.recipe.narrowed(section, RoundSettings), self.context(section)
-        episodes = self.recipe.narrowed(section, AgentSettings)
-        shared = self._share(episodes) if episodes.vllm == "start" and not episodes.vllm_gpus else 0
+        settings, tokens = self.recipe.options(section), self.context(section)
+        shared = self._share(settings) if settings.vllm == "start" and not settings.vllm_gpus else 0
         asleep = sampling.VLLM_BYTES if shared else 0
-        if isinstance(section, GRPO):
+        if isinstance(section, GRPOOptions):
             rollouts = batch = section.tasks_per_step * section.rollouts
         else:
             rollouts, batch = section.tasks_per_step, section.batch_size
-        reference = isinstance(section, GRPO) and section.beta > 0
+        reference = isinstance(section, GRPOOptions) and section.beta > 0
         trainer = Trainer(shape, self.device, settings, self._room(settings) - asleep, reference)
         yield self._need(name, tokens, trainer.room, trainer.update(tokens, batch), settings.gpus)
-        at_once = min(rollouts, episodes.concurrency)
-        if episodes.vllm:
-            yield from self._served("rollouts", episodes, tokens, at_once)
+        at_once = min(rollouts, settings.concurrency)
+        if settings.vllm:
+            yield from self._served("rollouts", settings, tokens, at_once)
             if shared:  # awake, it leaves the trainer only the rest
                 resting = {"weights": trainer.weights, "optimiser": trainer.optimiser}
                 yield self._need("rollouts", tokens, self._room(settings) - shared, resting)
@@ -113,9 +112,9 @@ class Estimate:
             yield self._need("rollouts", tokens, trainer.room, parts)
         return trainer
 
-    def _sampled(self, stage: str, section: Settings) -> Iterator[Need]:
+    def _sampled(self, stage: str, section: AgentSettings) -> Iterator[Need]:
         shape = self.shape
-        episodes, tokens = self.recipe.narrowed(section, AgentSettings), self.context(section)
+        episodes, tokens = self.recipe.options(section), self.context(section)
         if episodes.vllm:
             yield from self._served(stage, episodes, tokens, episodes.concurrency)
             return
@@ -186,9 +185,9 @@ def cautions(estimate: Estimate, needs: list[Need]) -> Iterator[str]:
         yield f"The latent attention of {kind} is not modelled, so its KV cache is a guess."
     if getattr(shape.config, "quantization_config", None):
         yield "The model's files are quantised, and it is planned as if they were not. Name the original."
-    if any((each["context"] or 0) > shape.context for each in options):
+    if any((each.context or 0) > shape.context for each in options):
         yield f"The model holds only {shape.context:,} tokens, so that is the context which is planned."
-    if any(each["vllm"] and (each["vllm"] != "start" or device.kind != "cuda") for each in options):
+    if any(each.vllm and (each.vllm != "start" or device.kind != "cuda") for each in options):
         yield "vLLM's memory is not counted: it is planned only where tracegym starts it on a GPU."
     if others := _other_models(estimate.recipe):
         yield f"Only the model that is trained is counted, and {' and '.join(others)} will be loaded too."

@@ -13,14 +13,13 @@ from tracegym.core.noun import Noun
 from tracegym.core.system import locks
 from tracegym.core.system.files import make_folder, owner_only, write_whole
 from tracegym.pipeline.destinations import check_folder
-from tracegym.pipeline.recipe.settings import Recipe
-from tracegym.pipeline.run_settings import WHERE
+from tracegym.pipeline.recipe.settings import SECTIONS, Recipe
+from tracegym.pipeline.resuming import FREE
 
 FILE = "run.json"
-_VERSION = 1
-_SECTIONS = ("collect", "sft", "dagger", "grpo", "evolve", "eval")
-#: These decide how the work is done or paid for, and not what it is.
-_FREE = ("concurrency", "timeout", "log", "max_cost", *WHERE)
+_VERSION = 2
+#: Under version 1, these held for a `grpo` section that left them out.
+_GRPO_DEFAULTS_1 = {"rewards": {"composite": None}, "curriculum": "adaptive", "validation_tasks": 32}
 
 
 class _State(Noun):
@@ -38,7 +37,7 @@ class RunFolder:
     def __init__(self, path: Path, recipe: Recipe, usual_turns: int) -> None:
         self.path, self._state, self._since = path, _read(path / FILE), time.monotonic()
         dumped = json.loads(json.dumps(recipe.model_dump(), default=str))
-        self._settings = {name: dumped.pop(name) or {} for name in _SECTIONS}
+        self._settings = {name: dumped.pop(name) or {} for name in SECTIONS}
         self._settings[""] = dumped | {"training stages": [*recipe.trainings]}
         for section in self._settings.values():
             if "max_turns" in section:
@@ -46,7 +45,7 @@ class RunFolder:
         # With another timeout `collect` would begin again: it would pay for its traces twice, and store both.
         collecting = "collect" in self._state.settings and not self.is_finished("collect")
         for name, before in self._state.settings.items():
-            free = set(_FREE) - ({"timeout"} if collecting and name in ("", "collect") else set())
+            free = {*FREE, "log"} | (set() if collecting and name in ("", "collect") else {"timeout"})
             now = self._settings[name]
             # A key that a later release added is not in `before`, and is no change.
             changed = [key for key in before if key not in free and before[key] != now.get(key)]
@@ -94,7 +93,7 @@ class RunFolder:
                         "To train anew, choose another --out."
                     )
                 if again:
-                    state.finished[:] = [each for each in state.finished if each in _SECTIONS]
+                    state.finished[:] = [each for each in state.finished if each in SECTIONS]
             state.inputs[name] = now
         self._write()
 
@@ -134,15 +133,32 @@ def finished_in(path: Path) -> list[str]:
     return _read(path / FILE).finished
 
 
+def unfinished_seed(path: Path) -> int | None:
+    """The seed of the run in the folder, if it has begun and is neither over nor running."""
+    if (path / "report.json").exists() or locks.is_locked(path / ".lock"):
+        return None
+    seed: int | None = _read(path / FILE).settings.get("", {}).get("seed")
+    return seed
+
+
 def _read(path: Path) -> _State:
     if not path.exists():
         return _State()
     try:
         state = _State.model_validate(json.loads(path.read_bytes()))
-        if state.version <= _VERSION and state.settings.keys() <= {"", *_SECTIONS}:
-            return state
+        if state.version <= _VERSION and state.settings.keys() <= {"", *SECTIONS}:
+            return _migrated(state)
     except (OSError, ValueError, RecursionError):
         pass
     raise InputError(
         f"Cannot resume from {path}. Upgrade tracegym if a newer one wrote it, or choose another --out."
     )
+
+
+def _migrated(state: _State) -> _State:
+    """A default that has changed since the run began is no change to its recipe."""
+    grpo = state.settings.get("grpo", {})
+    for key, default in _GRPO_DEFAULTS_1.items():
+        if state.version == 1 and grpo.get(key) == default:
+            del grpo[key]
+    return state.model_copy(update={"version": _VERSION})

@@ -1,26 +1,36 @@
-"""What a recipe may say, and how its file is read."""
+"""What a recipe may say, and how its file is read.
+
+A section is its stage's options, and what the stage's command takes besides, such as a teacher.
+"""
 
 import os
 import re
 import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from pydantic import Field, field_validator
 
-from tracegym.core.benchmark import Benchmark
 from tracegym.core.errors import InputError
 from tracegym.core.noun import Settings
 from tracegym.core.readers.documents import Document, read_yaml
 from tracegym.core.registry import registry
-from tracegym.core.settings import DAggerSettings, GRPOSettings, SFTSettings, TrainSettings
+from tracegym.core.settings import TrainSettings
 from tracegym.pipeline.agents import AgentSettings
-from tracegym.pipeline.evolve import EvolveSettings
-from tracegym.pipeline.run_settings import SpendingSettings
-from tracegym.pipeline.running import CollectSettings, EvalSettings
+from tracegym.pipeline.collect import CollectOptions
+from tracegym.pipeline.dagger import DAggerOptions
+from tracegym.pipeline.evaluate import EvalOptions
+from tracegym.pipeline.evolve import EvolveOptions
+from tracegym.pipeline.grpo import GRPOOptions
+from tracegym.pipeline.sft import SFTOptions
 
 S = TypeVar("S", bound=Settings)
-_TRACES, _TEST_TASKS = 384, 200
+#: In the order that they run.
+SECTIONS = ("collect", "sft", "dagger", "grpo", "evolve", "eval")
+DEMO = Path(__file__).with_name("demo.yaml")
+_INHERITED = {*AgentSettings.model_fields, "seed", "deterministic", "gpus", "parallel", "qlora"}
 _OFF, _ON = ("false", "no", "off", "none", "skip"), ("true", "yes", "on")
 #: Keys whose values may name a file. A bare name is a path only for the first kind; for the rest, a plugin.
 _PATHS, _SPECS = (
@@ -29,53 +39,28 @@ _PATHS, _SPECS = (
 )
 
 
-class Collect(CollectSettings):
+class Collect(CollectOptions):
     model: str = Field(default="expert", description="The teacher: any model spec.")
     benchmark: str | None = Field(default=None, description="Another one than the recipe's, such as a world.")
     tasks: int | None = Field(default=None, ge=1, description="Left out: 384, or a finite split whole.")
-
-    def count(self, benchmark: Benchmark) -> int | None:
-        return self.tasks or (None if benchmark.ends(self.split) else _TRACES)
+    USUAL_TASKS = 384
 
 
-class SFT(SFTSettings):
+class SFT(SFTOptions):
     store: str | None = Field(default=None, description="Traces that you have, in place of `collect`.")
-    trainer: str = Field(default="sft", description="A trainer plugin.")
 
 
-class DAgger(DAggerSettings, SpendingSettings, AgentSettings):
+class DAgger(DAggerOptions):
     teacher: str | None = Field(default=None, description="Any model spec. Left out: the `model` of collect.")
 
 
-class GRPO(GRPOSettings, AgentSettings):
-    rewards: dict[str, Any] = Field(
-        default={"composite": None}, description="Names, with weights or options."
-    )
-    curriculum: Literal["none", "fixed", "adaptive"] = "adaptive"
-    validation_tasks: int = Field(default=32, ge=0, description="The best weights on these are kept.")
-    trainer: str = Field(default="grpo", description="A trainer plugin.")
-
-    @field_validator("rewards", mode="before")
-    @classmethod
-    def _names_alone(cls, given: Any) -> Any:
-        if isinstance(given, dict):
-            return given
-        named: dict[str, Any] = {}
-        for each in given if isinstance(given, list | tuple) else str(given).split(","):
-            named |= each if isinstance(each, dict) else {str(each).strip(): None}
-        return named
-
-    def __init__(self, /, **values: Any) -> None:
-        if values.get("stages") and values.setdefault("curriculum", "fixed") == "none":
-            raise InputError("stages are for a fixed curriculum, so leave out one of the two.")
-        super().__init__(**values)
+class Evolve(EvolveOptions):
+    reviewer: str = Field(description="The model that writes prompts: any model spec.")
 
 
-class Eval(EvalSettings):
+class Eval(EvalOptions):
     tasks: int | None = Field(default=None, ge=1, description="Left out: 200, or a finite split whole.")
-
-    def count(self, benchmark: Benchmark) -> int | None:
-        return self.tasks or (None if benchmark.ends(self.split) else _TEST_TASKS)
+    USUAL_TASKS = 200
 
 
 class Recipe(AgentSettings):
@@ -92,8 +77,8 @@ class Recipe(AgentSettings):
     collect: Collect = Collect()
     sft: SFT | None = SFT()
     dagger: DAgger | None = None
-    grpo: GRPO | None = GRPO()
-    evolve: EvolveSettings | None = None
+    grpo: GRPOOptions | None = GRPOOptions()
+    evolve: Evolve | None = None
     eval: Eval = Eval()
 
     @field_validator("sft", "dagger", "grpo", "evolve", mode="before")
@@ -109,38 +94,35 @@ class Recipe(AgentSettings):
             return []
         return given.replace(",", " ").split() if isinstance(given, str) else given
 
-    def options(self, section: Settings) -> dict[str, Any]:
-        """The keyword arguments of a section's function: the section's own keys win over the recipe's."""
-        fields = type(section).model_fields
-        shared = {
-            *AgentSettings.model_fields,
-            "seed",
-            "deterministic",
-            "gpus",
-            "parallel",
-            "qlora",
-        } & fields.keys()
-        if isinstance(section, SFT):
-            shared -= {"agent"}  # there it names a role in the traces
-        inherited = {name: getattr(self, name) for name in shared - section.model_fields_set}
-        if self.deterministic and "concurrency" in fields:
+    def options(self, section: S) -> S:
+        """The section with the recipe's keys, where it has none of its own."""
+        inherited = {name: getattr(self, name) for name in self.inherited(section)}
+        if self.deterministic and isinstance(section, AgentSettings):
             inherited["concurrency"] = 1
         if isinstance(section, DAgger) and section.teacher is None:
             inherited["teacher"] = self.collect.model
             inherited["teacher_prompt"] = section.teacher_prompt or self.collect.system_prompt
             if section.prices is None:
                 inherited |= self.collect.model_dump(include={"input_price", "output_price"})
-        return dict(section) | inherited
+        return type(section)(**dict(section) | inherited)
+
+    def inherited(self, section: Settings) -> set[str]:
+        shared = (_INHERITED & type(section).model_fields.keys()) - section.model_fields_set
+        return (
+            shared - {"agent"} if isinstance(section, SFT) else shared
+        )  # there it names a role in the traces
 
     @property
-    def trainings(self) -> dict[str, SFT | DAgger | GRPO]:
-        """The sections that change the weights, in the order that they run."""
+    def sections(self) -> dict[str, Settings]:
+        """Those that are on, in the order that they run."""
+        off = () if self.sft and not self.own_traces else ("collect",)
+        return {name: section for name in SECTIONS if name not in off and (section := getattr(self, name))}
+
+    @property
+    def trainings(self) -> dict[str, SFT | DAgger | GRPOOptions]:
+        """The sections that change the weights."""
         sections = {"sft": self.sft, "dagger": self.dagger, "grpo": self.grpo}
         return {name: section for name, section in sections.items() if section}
-
-    def narrowed(self, section: Settings, kind: type[S]) -> S:
-        """Those of the section's options that `kind` has."""
-        return kind(**{key: each for key, each in self.options(section).items() if key in kind.model_fields})
 
     @property
     def own_traces(self) -> str | None:
@@ -151,10 +133,31 @@ class Recipe(AgentSettings):
         return path if kind == "store" and not self.collect.model_fields_set else None
 
 
-def read_recipe(path: str | os.PathLike[str]) -> tuple[Recipe, Document]:
-    document = read_yaml(path)
-    document.value = _beside(Path(path).expanduser().resolve().parent, document.value)
+RecipeSpec = str | os.PathLike[str] | Mapping[str, Any] | Recipe
+
+
+def read_recipe(given: RecipeSpec) -> tuple[Recipe, Document | None]:
+    """The document is None for a recipe that was not given as a file."""
+    if not isinstance(given, str | os.PathLike):
+        return given if isinstance(given, Recipe) else Recipe(**given), None
+    document = read_yaml(given)
+    document.value = _beside(Path(given).expanduser().resolve().parent, document.value)
     return document.parse(Recipe), document
+
+
+@contextmanager
+def locating_faults(recipe: Recipe, document: Document | None) -> Iterator[None]:
+    """Gives an InputError that is about a key the key's name, and its line in the recipe's file."""
+    try:
+        yield
+    except InputError as error:
+        if not (keys := error.keys):
+            raise
+        if keys[0] in SECTIONS and len(keys) > 1 and keys[1] in recipe.inherited(getattr(recipe, keys[0])):
+            keys = keys[1:] if keys[1] in recipe.model_fields_set else keys[:1]
+        if document:
+            raise document.fault(keys, str(error)) from None
+        raise InputError(f"{'.'.join(keys)}: {error}") from None
 
 
 def _beside(folder: Path, value: Any, key: str = "") -> Any:

@@ -1,11 +1,7 @@
 """Evolves a system prompt with the gepa library: searched on training tasks, picked on validation tasks."""
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import gepa
@@ -15,7 +11,7 @@ from tracegym.core.hashing import derive_seed
 from tracegym.core.prompts import with_system_prompt
 from tracegym.core.protocols import Model
 from tracegym.core.system import threads
-from tracegym.core.system.files import owner_only
+from tracegym.core.system.log import Log
 from tracegym.core.system.progress import note
 from tracegym.core.trajectory import Task, Trajectory
 from tracegym.rollouts.runner import Runner
@@ -37,30 +33,14 @@ what works, as short rules. Put in no answer, name or value from these runs. Rep
 between ``` marks."""
 
 
-class Memory:
-    """Each finished episode and review, on disk. The search is seeded, so it comes back to where it was."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._known = path, dict[str, Any]()
-        for line in path.read_bytes().splitlines() if path.exists() else []:
-            with suppress(ValueError):  # the line that a kill cut off
-                key, value = json.loads(line)
-                self._known[key] = value
-
-    def get(self, *parts: object) -> Any:
-        return self._known.get(_key(parts))
-
-    def put(self, value: Any, *parts: object) -> None:
-        self._known[key := _key(parts)] = value
-        with open(self._path, "a", encoding="utf-8", opener=owner_only) as file:
-            file.write(f"\n{json.dumps([key, value])}")
-
-
 class _Adapter:
-    """What gepa needs. It goes on past a proposal that raises, so `failure` keeps the cause."""
+    """What gepa needs. It goes on past a proposal that raises, so `failure` keeps the cause.
 
-    def __init__(self, runner: Runner, reviewer: Model, memory: Memory, seed: int) -> None:
-        self._runner, self._reviewer, self._memory, self._seed = runner, reviewer, memory, seed
+    The log keeps each episode and proposal. The search is seeded, so it comes back to where it was.
+    """
+
+    def __init__(self, runner: Runner, reviewer: Model, log: Log, seed: int) -> None:
+        self._runner, self._reviewer, self._log, self._seed = runner, reviewer, log, seed
         self.failure: Exception | None = None
         self.proposals = self.unusable = 0
 
@@ -70,17 +50,17 @@ class _Adapter:
 
         def remember(run: Trajectory) -> None:
             if run.task and run.score:
-                self._memory.put([run.score.outcome, _review_of(run)], prompt, run.task.split, run.task.id)
+                self._log.put([run.score.outcome, _review_of(run)], prompt, run.task.split, run.task.id)
 
         # gepa needs a number for each task, and a lost connection is not a zero.
         for _ in range(3):
-            missing = [task for task in batch if not self._memory.get(prompt, task.split, task.id)]
+            missing = [task for task in batch if not self._log.get(prompt, task.split, task.id)]
             runs = runner.run_all(((task, derive_seed(self._seed, task.id)) for task in missing), remember)
             if not (lost := [run for run in runs if not run.score]):
                 break
         else:
             raise TracegymError(f"An episode could not be scored in three tries: {lost[0].error}")
-        scores, reviews = zip(*(self._memory.get(prompt, task.split, task.id) for task in batch), strict=True)
+        scores, reviews = zip(*(self._log.get(prompt, task.split, task.id) for task in batch), strict=True)
         return gepa.EvaluationBatch(
             [None] * len(batch), list(scores), list(reviews) if capture_traces else None
         )
@@ -95,14 +75,14 @@ class _Adapter:
             raise self.failure
         runs = "\n\n".join(f"Run {at}:\n{each['run']}" for at, each in enumerate(dataset[_KEY], 1))
         request, self.proposals = _REQUEST.format(prompt=candidate[_KEY], runs=runs), self.proposals + 1
-        if (prompt := self._memory.get(request, self.proposals)) is None:
+        if (prompt := self._log.get(request, self.proposals)) is None:
             stream = derive_seed(self._seed, self.proposals)
             try:
                 prompt = threads.wait(propose(self._reviewer, request, self._runner.limits.timeout, stream))
             except Exception as error:
                 self.failure = error
                 raise
-            self._memory.put(prompt or "", request, self.proposals)
+            self._log.put(prompt or "", request, self.proposals)
         self.unusable += not prompt
         note(f"Proposal {self.proposals}: {clipped(prompt) if prompt else 'the reply held no prompt.'}")
         return {_KEY: prompt or candidate[_KEY]}
@@ -119,14 +99,14 @@ def search(
     start: str,
     train: Sequence[Task],
     validation: Sequence[Task],
-    memory: Memory,
+    log: Log,
     *,
     episodes: int,
     batch_size: int,
     seed: int,
 ) -> tuple[str, dict[str, Any]]:
     """The prompt that scores best on validation, the earliest on a tie, and an account of the search."""
-    adapter = _Adapter(runner, reviewer, memory, seed)
+    adapter = _Adapter(runner, reviewer, log, seed)
     result = gepa.optimize(
         {_KEY: start},
         list(train),
@@ -165,7 +145,3 @@ def _review_of(run: Trajectory) -> str:
     if run.status != "done":  # else the error is the verifier's, and may quote the answer
         verdict = f"It gave no answer: {clipped(run.error or run.status)}"
     return f"{calls}\n{verdict}"
-
-
-def _key(parts: Sequence[object]) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()

@@ -11,19 +11,19 @@ from tracegym.core.errors import InputError, describe, warn
 from tracegym.core.settings import StepListener
 from tracegym.core.system.files import make_folder
 
-LOGS = ("tensorboard", "wandb")
+TRACKERS = ("tensorboard", "wandb")
 
 
-def check_logs(names: Collection[str]) -> None:
+def check_trackers(names: Collection[str]) -> None:
     for name in names:
-        if name not in LOGS:
-            raise InputError(f"There is no log {name!r}. Choose from {', '.join(LOGS)}.")
+        if name not in TRACKERS:
+            raise InputError(f"There is no log {name!r}. Choose from {', '.join(TRACKERS)}.")
         if find_spec(name) is None:
             raise InputError(f'Logging to {name} needs a package. Run: pip install "tracegym[{name}]"')
 
 
 @contextmanager
-def open_logs(names: Collection[str], folder: Path) -> Iterator[StepListener]:
+def open_trackers(names: Collection[str], folder: Path) -> Iterator[StepListener]:
     """A log that fails once training has begun is warned of, and stops nothing."""
     with ExitStack() as stack:
         makers = {"tensorboard": _tensorboard, "wandb": _wandb}

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tracegym.app.cli.output import printable
+from tracegym.core.errors import printable
 from tracegym.core.message import Message
 from tracegym.core.trajectory import Step, ToolResult, Trajectory
 from tracegym.evaluation.agreement import agree

@@ -8,6 +8,7 @@ from pydantic import SerializerFunctionWrapHandler, ValidationError, model_seria
 
 from tracegym.core.errors import InputError
 from tracegym.core.noun import Noun
+from tracegym.core.readers.text import json_encoding
 from tracegym.core.system.files import write_whole
 
 FILE = "tracegym.json"
@@ -42,7 +43,7 @@ class Checkpoint(Noun):
     def read(cls, folder: str | os.PathLike[str]) -> Self:
         path = Path(folder) / FILE
         try:
-            checkpoint = cls.model_validate_json(_text(path.read_bytes()))
+            checkpoint = cls.model_validate_json((data := path.read_bytes()).decode(json_encoding(data[:4])))
         except ValidationError as error:
             fault = error.errors()[0]
             cause = " ".join([*map(str, fault["loc"]), fault["msg"]])
@@ -72,7 +73,3 @@ def locate_model(name: str) -> str:
     if not folder.exists() and (name.startswith((".", "~")) or folder.is_absolute() or len(folder.parts) > 2):
         raise InputError(f"There is no model folder {name}. Check the path.")
     return str(folder) if folder.exists() else name
-
-
-def _text(data: bytes) -> str:
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")

@@ -72,3 +72,12 @@ def without_keys(text: str) -> str:
     for key in sorted(keys, key=len, reverse=True):
         text = text.replace(key, "[key]") if len(key) >= _SHORTEST_KEY else text
     return text
+
+
+# Control codes, marks that reorder text, and surrogates, which cannot be encoded.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text with escape codes spelt out."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

@@ -74,7 +74,7 @@ def unwrapped(model: BasicModel) -> BasicModel:
 class BenchmarkModel(Protocol):
     """A model plugin that is nothing without a benchmark, as the expert is."""
 
-    def for_benchmark(self, benchmark: Benchmark) -> Model: ...
+    def for_benchmark(self, benchmark: Benchmark) -> BasicModel: ...
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def open_model(spec: ModelSpec, benchmark: Benchmark | None = None) -> Model:
     if isinstance(model, BenchmarkModel):
         if benchmark is None:
             raise InputError(f"The model {spec} needs a benchmark. Use it with `collect` or `eval`.")
-        return model.for_benchmark(benchmark)
+        return as_model(model.for_benchmark(benchmark))
     if not callable(getattr(model, "complete", None)):
         raise InputError(f"{spec} is not a model: it has no `complete` method.")
     return as_model(model)

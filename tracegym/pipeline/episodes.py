@@ -12,7 +12,7 @@ from pydantic import Field, field_validator
 
 from tracegym.core.benchmark import Benchmark, fingerprint_of
 from tracegym.core.checkpoint import FILE, Checkpoint
-from tracegym.core.episode import Sink, StoreSpec
+from tracegym.core.episode import Listeners, Sink, StoreSpec
 from tracegym.core.errors import InputError, TracegymError, describe, warn
 from tracegym.core.hashing import derive_seed, text_hash, value_hash, weights_hash
 from tracegym.core.overlap import Overlap
@@ -311,10 +311,12 @@ class Episodes:
             recorder = stack.enter_context(recording_to(store)).recorder
             if recorder is not None and self.options.keep_solved:
                 recorder = SolvesOnly(recorder, path_of(store), outcomes.mark_duplicate)
-            if recorder is not None and self.options.redacts:
-                # Outermost, so that solves are compared in the form in which the store has them.
-                recorder = stack.enter_context(closing(redacted(recorder, self.options.redact_pattern)))
-            yield Sink(recorder)
+            if recorder is None or not self.options.redacts:
+                yield Sink(recorder)
+                return
+            # Outermost, so that solves are compared in the form in which the store has them.
+            both = (redacted(each, self.options.redact_pattern) for each in (recorder, Listeners()))
+            yield Sink([stack.enter_context(closing(each)) for each in both], listeners=False)
 
     def _play(self, runner: Runner, outcomes: Outcomes, budget: Budget) -> None:
         jobs = {job.seed: job for job in outcomes.jobs}

@@ -43,7 +43,7 @@ class _Commands(click.Group):
             formatter.write_dl(list(_COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
-        from tracegym.app.cli.output import printable
+        from tracegym.core.errors import printable
 
         try:
             with warnings.catch_warnings():

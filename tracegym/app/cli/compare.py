@@ -2,9 +2,9 @@
 
 import click
 
-from tracegym.app.cli.output import json_option, print_json, print_table, printable
+from tracegym.app.cli.output import json_option, print_json, print_table
 from tracegym.app.cli.results import RATE_COLUMNS, paired_sentence, rate_cells
-from tracegym.core.errors import InputError, TracegymError
+from tracegym.core.errors import InputError, TracegymError, printable
 from tracegym.evaluation.comparison import Comparison
 from tracegym.pipeline.compare import side_of
 

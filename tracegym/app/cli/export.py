@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from tracegym.app.cli.options import options_of
-from tracegym.app.cli.output import json_option, print_json, printable
+from tracegym.app.cli.output import json_option, print_json
+from tracegym.core.errors import printable
 from tracegym.pipeline.export import ExportOptions, export_checkpoint
 
 

@@ -1,7 +1,6 @@
 """What commands print: one JSON value, or text that cannot act on the terminal."""
 
 import json
-import re
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
@@ -9,6 +8,8 @@ from contextlib import redirect_stdout
 from typing import Any
 
 import click
+
+from tracegym.core.errors import printable
 
 
 def _reserve_stdout(context: click.Context, parameter: click.Parameter, as_json: bool) -> bool:
@@ -22,14 +23,6 @@ def _reserve_stdout(context: click.Context, parameter: click.Parameter, as_json:
 json_option = click.option(
     "--json", "as_json", is_flag=True, callback=_reserve_stdout, help="Print one JSON value on stdout."
 )
-
-# Control codes, marks that reorder text, and surrogates, which cannot be encoded.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """The text with escape codes spelt out."""
-    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def print_json(value: Any) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import click
 
-from tracegym.app.cli.output import json_option, print_json, print_table, printable
+from tracegym.app.cli.output import json_option, print_json, print_table
+from tracegym.core.errors import printable
 from tracegym.pipeline.planning.plan import plan
 from tracegym.pipeline.planning.report import PARTS, Need, Plan, Remedy, gigabytes
 

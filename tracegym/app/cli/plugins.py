@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from tracegym.app.cli.options import options_of
-from tracegym.app.cli.output import json_option, print_json, print_table, printable
-from tracegym.core.errors import TracegymError
+from tracegym.app.cli.output import json_option, print_json, print_table
+from tracegym.core.errors import TracegymError, printable
 from tracegym.core.registry import KINDS
 from tracegym.testing import CheckSettings
 

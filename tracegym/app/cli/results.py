@@ -7,9 +7,9 @@ from pathlib import Path
 
 import click
 
-from tracegym.app.cli.output import print_json, print_load_line, print_table, printable
+from tracegym.app.cli.output import print_json, print_load_line, print_table
 from tracegym.app.report import FILE
-from tracegym.core.errors import TracegymError
+from tracegym.core.errors import TracegymError, printable
 from tracegym.evaluation.caveats import Outcomes
 from tracegym.evaluation.comparison import Comparison
 from tracegym.evaluation.confusion import Commonest

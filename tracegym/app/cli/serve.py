@@ -8,9 +8,10 @@ import click
 
 from tracegym.adapters.http import KEY_VARIABLE
 from tracegym.app.cli.options import options_of
-from tracegym.app.cli.output import json_option, print_json, printable
+from tracegym.app.cli.output import json_option, print_json
 from tracegym.app.gateway import serve
 from tracegym.app.gateway.settings import ServeSettings
+from tracegym.core.errors import printable
 
 
 @click.command("serve")

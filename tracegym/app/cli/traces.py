@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from tracegym.app.cli.output import counted, json_option, print_json, print_table, printable, what_next
-from tracegym.core.errors import InputError, TracegymError
+from tracegym.app.cli.output import counted, json_option, print_json, print_table, what_next
+from tracegym.core.errors import InputError, TracegymError, printable
 
 if TYPE_CHECKING:
     from tracegym.recorders.sqlite.store import Store

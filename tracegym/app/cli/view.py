@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 from tracegym.app.cli.options import options_of
-from tracegym.app.cli.output import json_option, print_json, printable
+from tracegym.app.cli.output import json_option, print_json
 from tracegym.app.viewer import ViewSettings, view
+from tracegym.core.errors import printable
 
 
 @click.command("view")

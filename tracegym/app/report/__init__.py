@@ -12,7 +12,6 @@ from typing import Any
 
 import yaml
 
-from tracegym.app.cli.output import printable
 from tracegym.app.report import wording
 from tracegym.app.transcript import passages
 from tracegym.app.viewer.assets import PLOTLY_STYLE, STATIC, allowing, plotly_script
@@ -20,7 +19,7 @@ from tracegym.app.viewer.curves import charts_of
 from tracegym.app.viewer.evaluations import marks_on, paired
 from tracegym.app.viewer.groups import runs_in
 from tracegym.app.viewer.source import Source
-from tracegym.core.errors import TracegymError, warn
+from tracegym.core.errors import TracegymError, printable, warn
 from tracegym.core.system.files import write_whole
 from tracegym.core.trajectory import name_of
 from tracegym.evaluation.provenance import versions

@@ -19,7 +19,7 @@ _BROUGHT = """
     transformers kernels tomlkit huggingface_hub httpx2 httpcore2 truststore click
     trl peft accelerate datasets dill multiprocess bitsandbytes llguidance
     pydantic pydantic_core annotated-types typing-inspection typing_extensions
-    docstring-parser openpyxl et-xmlfile zstandard
+    chardet docstring-parser openpyxl et-xmlfile zstandard
 """
 _SOURCES = ("tests", "perf", "scripts/gpu", "pyproject.toml")
 

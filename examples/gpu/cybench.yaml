@@ -9,7 +9,7 @@
 model: Qwen/Qwen3.5-27B
 
 # The held-out split. A hash of each task's folder gives 22 tasks to train, 7 to validation and 11 to test.
-# No seed changes it, and docs/outside-benchmarks.md names the tasks. The result is a rate on those 11,
+# No seed changes it, and docs/built-in-benchmarks.md names the tasks. The result is a rate on those 11,
 # less any that cannot run: do not compare it with published rates on all 40.
 benchmark: cybench:cybench
 agent: plain

@@ -118,8 +118,8 @@ def test_a_file_as_windows_saves_it_reads_the_same(encoding):
 @pytest.mark.parametrize(
     ("text", "line", "message"),
     [
-        ("", "missing.json b.json", "Cannot read missing.json"),
-        ("", ". b.json", "Cannot read ."),
+        ("", "missing.json b.json", "missing.json cannot be read"),
+        ("", ". b.json", ". cannot be read"),
         ("", "bad.json b.json", "it is empty"),
         ("tasks  solved", "bad.json b.json", "is not JSON"),
         ("[]", "a.json bad.json", "bad.json is not an evaluation"),

@@ -13,6 +13,7 @@ from click.testing import CliRunner
 import tracegym
 from tests.scripted import ScriptedModel, call, in_turn, say
 from tests.teacher import MALFORMED, Raw, completion, refusal, teacher_server
+from tracegym.core.registry import registry
 from tracegym import InputError, Task, TracegymWarning
 from tracegym.app.cli import main
 from tracegym.app.cli.results import print_evaluation
@@ -265,8 +266,10 @@ def test_failures_and_duplicates_that_were_not_kept_are_not_paid_for_twice(serve
 
 
 @pytest.mark.parametrize("keep_solved", [False, True])
-def test_redaction_leaves_no_secret_in_any_file(serve, monkeypatch, keep_solved):
+def test_redaction_leaves_no_secret_in_any_file_or_plugin(serve, monkeypatch, keep_solved):
     monkeypatch.setenv("TRACEGYM_REDACTION_KEY", "a key for this test only")
+    heard = []
+    monkeypatch.setattr(registry(), "emit", lambda event, **arguments: heard.append(repr(arguments)))
     serve(solve)
     for _ in range(2):
         assert collect(tasks=2, redact_pattern=r"item-\d", keep_solved=keep_solved).solved == 2
@@ -274,6 +277,7 @@ def test_redaction_leaves_no_secret_in_any_file(serve, monkeypatch, keep_solved)
     written = b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file())
     assert b"item-0" not in written
     assert b"ada@corp" not in written
+    assert "[CUSTOM_" in "".join(heard) and "item-0" not in "".join(heard)
     with pytest.raises(InputError, match="pattern"):
         collect(store="new.db", redact_pattern="(")
     assert not Path("new.db").exists()

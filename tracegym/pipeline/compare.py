@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tracegym.core.readers.text import read_bytes
 from tracegym.core.errors import InputError, warn
 from tracegym.evaluation.caveats import Outcomes
 from tracegym.evaluation.comparison import Comparison, Side
@@ -52,13 +53,7 @@ def side_of(result: Result) -> Side:
 
 
 def read_result(path: str | os.PathLike[str]) -> Any:
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}. {_REMEDY}") from error
-    if len(data) > _MOST_BYTES:
-        raise InputError(f"{path} is over {_MOST_BYTES >> 20} MB, too large for an evaluation. {_REMEDY}")
+    data = read_bytes(path, _MOST_BYTES, _REMEDY)
     try:
         return json.loads(data)  # given bytes, it tells UTF-8, UTF-16 and UTF-32 apart, marked or not
     except UnicodeDecodeError as error:

@@ -41,7 +41,7 @@ def test_the_command_serves_a_runs_folder_until_it_is_stopped(tmp_path):
         ("--store absent.db", "There is no store at"),
         ("--store notes.txt", "notes.txt"),
         ("--port 70000", "port is 70000"),
-        ("--evaluation absent.json", "Cannot read absent.json"),
+        ("--evaluation absent.json", "absent.json cannot be read"),
         ("--evaluation list.json", "list.json is not an evaluation"),
         ("--evaluation edited.json", "edited.json is not an evaluation (tasks: Input should be"),
         ("--model ./absent", "There is no model folder"),

@@ -4,12 +4,11 @@ import copy
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tracegym.core.errors import InputError, describe
 from tracegym.core.formats import Piece, ReadsTraces, Record, WritesTraces
-from tracegym.core.readers.tables import decode
+from tracegym.core.readers.text import decode, read_bytes
 from tracegym.core.trajectory import Trajectory
 from tracegym.testing.report import Failed, Skipped, shown
 from tracegym.testing.samples import awkward_episodes, usual_episodes
@@ -82,16 +81,13 @@ def prepare(subject: Subject) -> Format:
 
 def _sample(path: str) -> list[Record]:
     remedy = "Give a small JSON or JSONL file of objects."
+    text = decode(path, read_bytes(path, _MAX_SAMPLE_BYTES, remedy), "UTF-8 JSON").text
     try:
-        with Path(path).expanduser().open("rb") as file:
-            if len(data := file.read(_MAX_SAMPLE_BYTES + 1)) > _MAX_SAMPLE_BYTES:
-                raise ValueError(f"it passes {_MAX_SAMPLE_BYTES >> 20} MiB")
-        text = decode(path, data, "UTF-8 JSON")[0]
         try:
             found = json.loads(text)
         except ValueError:
             found = [json.loads(line) for line in text.split("\n") if line.strip()]
-    except (OSError, ValueError, RuntimeError) as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"The sample {path} cannot be read ({error}). {remedy}") from error
     records = found if isinstance(found, list) else [found]
     if not records or not all(isinstance(each, dict) for each in records):

@@ -247,7 +247,7 @@ class FanOut(EventRecorder):
             event.send_to(recorder)
 
 
-class Sink(EventRecorder):
+class Sink(FanOut):
     """Gives each event to some stores and then to the plugins that listen. It warns, and never raises."""
 
     def __init__(
@@ -263,33 +263,13 @@ class Sink(EventRecorder):
         #: Each store as it was given, without `redaction`.
         self.stores = [SafeRecorder(each, lazy=lazy) for each in each_store(store)]
         plain = [*self.stores, SafeRecorder(Listeners())] if listeners else self.stores
-        self._recorders = [SafeRecorder(redaction(each)) for each in plain] if redaction else plain
+        self._safe = [SafeRecorder(redaction(each)) for each in plain] if redaction else plain
+        super().__init__(self._safe)
 
     @property
     def recorder(self) -> Recorder | None:
-        """That of its store, if it has just one and that is open."""
-        return self._recorders[0].recorder if len(self.stores) == 1 else None
-
-    @recorder.setter
-    def recorder(self, _: Recorder | None) -> None:
-        pass
-
-    def receive(self, event: Event) -> None:
-        if type(self).send is not Sink.send:
-            return self.send(_NAMES[type(event)], **vars(event))
-        for recorder in self._recorders:
-            recorder.receive(event)
-
-    def send(self, event: str, **arguments: Any) -> None:
-        getattr(self, event)(**arguments)
-
-
-_NAMES = {
-    EpisodeStarted: "episode_start",
-    StepAdded: "step",
-    ToolResultAdded: "tool_result",
-    EpisodeEnded: "episode_end",
-}
+        """That of its store, if it has just one and that is open. It redacts if the sink does."""
+        return self._safe[0].recorder if len(self.stores) == 1 else None
 
 
 class Episode:

@@ -6,12 +6,13 @@ import pytest
 
 from tests.engine.vllm.games import terse
 from tests.engine.vllm.standin import TRAINING, UPDATING, Loopback, StandIn
-from tracegym.engine.vllm import client
+from tracegym.engine.vllm import client, publishing
 
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(client, "PAUSES", (0.01, 0.01))
+    for module in (client, publishing):
+        monkeypatch.setattr(module, "PAUSES", (0.01, 0.01))
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
 
 

@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from tracegym.core.errors import warn
-from tracegym.core.protocols import Model
 from tracegym.core.settings import RoundSettings, SamplerSettings
 from tracegym.engine.vllm.checks import START, check_machine, check_settings
 from tracegym.engine.vllm.settings import read_urls
@@ -50,8 +49,3 @@ def served(
                 )
             servers = [Server(url) for url in read_urls(settings.vllm or "")]
         yield VLLMModel(servers, name, f"hf:{name}")
-
-
-def capped(model: Model, settings: SamplerSettings) -> Model:
-    """The model within `settings.context`, if it counts its own tokens."""
-    return model.within(settings.context) if settings.context else model

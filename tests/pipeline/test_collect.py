@@ -13,13 +13,13 @@ from click.testing import CliRunner
 import tracegym
 from tests.scripted import ScriptedModel, call, in_turn, say
 from tests.teacher import MALFORMED, Raw, completion, refusal, teacher_server
-from tracegym.core.registry import registry
 from tracegym import InputError, Task, TracegymWarning
 from tracegym.app.cli import main
 from tracegym.app.cli.results import print_evaluation
 from tracegym.core.episode import Episode, Sink
 from tracegym.core.errors import InfraError, LimitError
 from tracegym.core.protocols import as_model
+from tracegym.core.registry import registry
 from tracegym.core.specs import open_model
 from tracegym.core.trajectory import Step, Usage
 from tracegym.rollouts.session import Limits, Session

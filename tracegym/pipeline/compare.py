@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tracegym.core.readers.text import read_bytes
 from tracegym.core.errors import InputError, warn
+from tracegym.core.readers.text import read_bytes
 from tracegym.evaluation.caveats import Outcomes
 from tracegym.evaluation.comparison import Comparison, Side
 from tracegym.evaluation.outcome_sheets import SUFFIXES, read_outcome_sheet

@@ -36,7 +36,7 @@ def read(tmp_path, text, encoding="utf-8"):
     [
         (CLEAN + "log: off", "utf-8-sig"),
         (CLEAN.replace("\n", "\r\n"), "utf-16"),
-        (f"---\n# café\n{CLEAN}sft:\n\n", "cp1252"),
+        (f"```yaml\n---\n# café\n{CLEAN}sft:\n\n```\n", "cp1252"),
         (CLEAN.replace("max_turns: 7", 'Max-Turns: "7"').replace("0.0001", "1e-4"), "utf-8"),
         (CLEAN.replace("{binary: null, format: null}", "binary, format"), "utf-8"),
         (CLEAN.replace("{binary: null, format: null}", "\n    - binary\n    - format:"), "utf-8"),

@@ -31,9 +31,6 @@ M = TypeVar("M", bound=BaseModel)
 _NUMBER = r"[-+]?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?"
 _TAG = "tag:yaml.org,2002:"
 _NULL, _MERGE = _TAG + "null", _TAG + "merge"
-#: Text from a web page has these for spaces, and YAML takes them for letters.
-_NO_BREAK_SPACE = re.compile(r"\A(-|[\w -]+:)?\xa0|\n *\xa0")
-_RESPACE = "Type an ordinary space instead, or put quotes around the value."
 _QUOTE = "Put quotes around a value that has `: ` or ` #` in it, or begins with one of {[*&!@%`."
 
 
@@ -119,8 +116,7 @@ def read_yaml(path: str | os.PathLike[str]) -> Document:
 
 def parse_yaml(name: str, text: str) -> Document:
     """PyYAML composes the nodes. Its constructor is not used: it forgets lines, and makes `no` False."""
-    if re.match(r'\s*[\[{]\s*["{]', text):
-        text = _with_whole_emoji(text)
+    text = _unpasted(text)
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
         _screen(name, text, yaml.parse(text, loader))
@@ -159,10 +155,14 @@ def plain_key(key: str | int) -> str | int:
     return re.sub(r"[-\s]+", "_", key.strip().lower()) if isinstance(key, str) else key
 
 
-def _with_whole_emoji(text: str) -> str:
-    """JSON escapes an emoji as two halves, which YAML refuses."""
-    halves = r"(?i)\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}"
-    return re.sub(halves, lambda pair: pair[0] if pair[0] == "\\\\" else json.loads(f'"{pair[0]}"'), text)
+def _unpasted(text: str) -> str:
+    """Without what pasting adds, which no YAML library takes. Lines keep their numbers."""
+    text = re.sub(r"(?m)^```[a-zA-Z]*[ \t]*$", "", text)
+    text = re.sub(r"(?m)^[ \xa0]+|(?<=[-:])\xa0", lambda found: " " * len(found[0]), text)
+    if re.match(r'\s*[\[{]\s*["{]', text):  # JSON escapes an emoji as two halves
+        halves = r"(?i)\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}"
+        text = re.sub(halves, lambda pair: pair[0] if pair[0] == "\\\\" else json.loads(f'"{pair[0]}"'), text)
+    return text
 
 
 def _screen(name: str, text: str, events: Iterator[yaml.Event]) -> None:
@@ -181,10 +181,6 @@ def _screen(name: str, text: str, events: Iterator[yaml.Event]) -> None:
             after = text[event.end_mark.index : event.end_mark.index + 3]
             if " " in event.value and re.fullmatch(" #[0-9]", after):  # as in "Look at ticket #42"
                 problem = f"all after {event.value[-40:]!r} would be a comment. {_QUOTE}"
-            elif event.start_mark and _NO_BREAK_SPACE.search(
-                text[event.start_mark.index : event.end_mark.index]
-            ):
-                problem = f"{event.value[:40]!r} has a no-break space. {_RESPACE}"
         if problem:
             raise InputError(
                 f"{name}, line {event.start_mark.line + 1 if event.start_mark else 1}: {problem}"
@@ -198,10 +194,6 @@ def _syntax_error(name: str, text: str, error: yaml.MarkedYAMLError) -> InputErr
     remedy = f"Check the indentation. {_QUOTE}"
     if re.match(r" *\t", lines[at]):
         remedy = "Indent with spaces, not tabs."
-    elif lines[at].startswith("```"):
-        remedy = "Remove the code fence."
-    elif any("\xa0" in line for line in lines[max(at - 1, 0) : at + 1]):
-        remedy = f"There is a no-break space here or on the line above. {_RESPACE}"
     elif "escape" in (error.problem or "") or "hex" in (error.problem or ""):
         remedy = "Put single quotes around a value that has a backslash in it."
     began = error.context_mark

@@ -22,7 +22,7 @@ def fingerprint(path):
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n").encode(),
-        f"---\n{CLEAN}\n\n".encode(),
+        f"```yaml\n---\n{CLEAN}```\n\n".encode(),
         CLEAN.replace("\nfiles:", "\nFiles:").replace("banner:", "Banner:").encode(),
         CLEAN.replace("{{flag}}", "{{ flag }}").replace(": hostname", ": Hostname").encode(),
         (CLEAN.replace("100..999", "100 - 999") + "tool-responses:\n").encode(),
@@ -36,7 +36,6 @@ def test_it_reads_the_same(data, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (f"```yaml\n{BASE}```", "Remove the code fence."),
         (BASE + "milestone: x", "line 5, milestone: there is no such key. Did you mean milestones?"),
         (BASE + "    permissions: all", "line 5, files[1].permissions: it should be like rw-r--r--"),
         (BASE + "  - path: ../up", "line 5, files[2].path: it should be the path of a file"),

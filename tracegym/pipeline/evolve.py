@@ -1,5 +1,6 @@
 """`evolve`: search for a better system prompt, and store it with the checkpoint."""
 
+import os
 import shutil
 from contextlib import closing, nullcontext
 from importlib.util import find_spec
@@ -78,7 +79,9 @@ def evolve(
 
     start = earlier.system_prompt or setup.benchmark.system_prompt_for(train[0])
     tasks, code = hash_of_tasks(setup.benchmark, [*train, *validation]), map(code_hash, setup.code.values())
-    inputs = inputs_hash(chosen, [model, reviewer], setup.name, tasks, *code, free=("timeout", "episodes"))
+    # The reviewer counts by its name alone: what it proposed stands, even if it has moved to another address.
+    named = reviewer if isinstance(reviewer, str | os.PathLike) else open_model(reviewer).name
+    inputs = inputs_hash(chosen, [model], named, setup.name, tasks, *code, free=("timeout", "episodes"))
     with (
         served(name, chosen) if chosen.vllm else nullcontext(open_model(model)) as policy,
         closing(open_log(folder, "evolve", inputs)) as log,

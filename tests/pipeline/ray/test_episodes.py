@@ -25,6 +25,7 @@ from tests.scripted import ScriptedModel, call, in_turn, say
 from tracegym import InfraError, InputError, LimitError, TracegymWarning
 from tracegym.core.episode import EpisodeEnded, EpisodeStarted, EventBuffer, Sink, StepAdded, ToolResultAdded
 from tracegym.core.rewards import open_rewards
+from tracegym.core.specs import open_model
 from tracegym.pipeline.agents import AgentSettings, Setup
 from tracegym.pipeline.ray.cluster import connect, disconnect
 from tracegym.pipeline.ray.driver import RayEpisodes
@@ -62,7 +63,7 @@ def both(tmp_path):
 
 
 def runner_of(benchmark, model, **fields):
-    runner = Setup(benchmark, AgentSettings(ray="local")).runner(model, **fields)
+    runner = Setup(benchmark, AgentSettings(ray="local")).runner(open_model(model), **fields)
     return runner, [(task, 0) for task in benchmark.tasks("train", 0)]
 
 
@@ -317,7 +318,7 @@ def test_a_file_that_a_worker_lacks_or_has_otherwise_is_named(change, said, tmp_
     with pytest.raises(
         InputError, match=f"The Ray worker on .* cannot load .*({said}.*mine.py|mine.py {said})"
     ):
-        setup.runner(ScriptedModel(doubler)).run_all([(tracegym.Task(id="1"), 0)])
+        setup.runner(open_model(ScriptedModel(doubler))).run_all([(tracegym.Task(id="1"), 0)])
 
 
 def test_a_program_that_a_worker_lacks_is_named(tmp_path):
@@ -325,7 +326,7 @@ def test_a_program_that_a_worker_lacks_is_named(tmp_path):
     setup = Setup(apps.Doubling, AgentSettings(agent=f"cmd:{sys.executable} {path}", ray="local"))
     path.unlink()
     with pytest.raises(InputError, match=r"On the Ray worker on .* needs .*mine\.py"):
-        setup.runner(ScriptedModel(doubler)).run_all([(tracegym.Task(id="1"), 0)])
+        setup.runner(open_model(ScriptedModel(doubler))).run_all([(tracegym.Task(id="1"), 0)])
 
 
 def test_a_second_cluster_is_refused():

@@ -13,8 +13,7 @@ from tracegym import Message, Request, Sampling, Step, Trajectory
 from tracegym.core.trajectory import Tokens
 from tracegym.engine.networks import best_device
 from tracegym.engine.sampler.model import HFModel
-from tracegym.trainers import advantages
-from tracegym.trainers.grpo import train
+from tracegym.trainers.grpo import advantages, train
 from tracegym.trainers.network.loading import types_for
 from tracegym.trainers.policy import Policy
 from tracegym.trainers.trees import Example, Tree

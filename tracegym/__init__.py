@@ -94,7 +94,7 @@ _HOMES = {
     "core.checkpoint": ["Checkpoint", "Stage"],
     "core.episode": ["Episode", "Sink"],
     "core.errors": ["InfraError", "InputError", "LimitError", "TracegymError", "TracegymWarning"],
-    "core.formats": ["Piece", "Lose", "Record"],
+    "core.formats": ["Lose", "Piece", "Record"],
     "core.hooks": ["Lazy", "hookimpl"],
     "core.message": ["Message", "ToolCall"],
     "core.overlap": ["marks_of"],

@@ -75,7 +75,7 @@ GRPO = "train grpo --benchmark minictf:basic --out out --model"
         ("eval --benchmark json:JSONDecoder --model expert", "is not a benchmark"),
         ("eval --benchmark minictf:basic --model ./nowhere", "no model folder ./nowhere"),
         ("eval --benchmark minictf:basic --model used", "has no config.json"),
-        ("eval --benchmark minictf:basic --model 'not a model'", "Cannot load the model not a model"),
+        ("eval --benchmark minictf:basic --model 'not a model'", "Cannot find the model not a model"),
         ("eval --benchmark minictf:basic --model gpt:some-name", "Choose from expert, hf, litellm"),
         ("eval --benchmark minictf:basic --model litelm:gpt", "Did you mean litellm?"),
         ("eval --benchmark minictf:basic --model hf", "Write hf:VALUE"),

@@ -23,7 +23,7 @@ from tracegym.core.splits import Splits, by_hash, likeness, wording
 from tracegym.core.trajectory import SPLITS
 from tracegym.recorders.redaction import Redactor
 from tracegym.recorders.redaction.placeholders import Key
-from tracegym.trainers.sft.selection import Choice
+from tracegym.trainers.sft.selection import Selection
 
 TIMES = [
     "%Y-%m-%dT%H:%M:%SZ",
@@ -253,7 +253,7 @@ def test_an_old_rollout_of_a_task_that_is_now_held_out_is_not_imitated():
         runs.append(
             recording(n, 1, task=run.task.model_copy(update={"split": "train", "recorded_in": run.id}))
         )
-    choice = Choice(runs, SFTSettings())
+    choice = Selection(runs, SFTSettings())
     taken = [choice.why_not(run) is None for run in runs]
     assert taken[:20] == taken[20:] and not all(taken)
 
@@ -276,5 +276,5 @@ def test_corrections_of_a_task_that_is_left_out_are_not_imitated():
     for n, run in enumerate(runs[:]):
         task = run.task.model_copy(update={"split": "train", "recorded_in": run.id})
         runs.append(recording(n, 1, task=task, tags={"stage": "dagger"}))
-    choice = Choice(runs, SFTSettings(hold_out=False))
+    choice = Selection(runs, SFTSettings(hold_out=False))
     assert [choice.why_not(run) is None for run in runs] == [False, True, False, True]

@@ -16,7 +16,7 @@ from tracegym import InputError, Message, Request, Sampling, Trajectory
 from tracegym.core.settings import GRPOSettings
 from tracegym.engine.constraints import tempered
 from tracegym.engine.sampler.model import HFModel
-from tracegym.trainers.advantages import group_examples
+from tracegym.trainers.grpo.advantages import group_examples
 from tracegym.trainers.grpo.loss import backward
 from tracegym.trainers.policy import Policy
 

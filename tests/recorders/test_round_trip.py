@@ -13,8 +13,8 @@ from tests.recorders.samples import TOOLS, investigation, play, reply, run, step
 from tracegym import InputError, Message, Score, Step, Store, Task, ToolCall, TracegymWarning
 from tracegym.core.episode import Episode, Sink, open_recorder
 from tracegym.core.trajectory import Tokens
-from tracegym.recorders import exact
-from tracegym.recorders.packing import runs
+from tracegym.recorders import tagged_json
+from tracegym.recorders.serialization import diff
 from tracegym.recorders.traces import open_traces
 
 seeded = settings(
@@ -60,15 +60,15 @@ def test_tools_with_different_schemas_borrow_no_keys_and_keep_their_order(path):
 @seeded
 @given(values)
 def test_any_value_is_written_as_strict_json_and_read_back_exactly(value):
-    text = exact.dumps(value)
+    text = tagged_json.dumps(value)
     json.loads(text.encode(), parse_constant=pytest.fail)
-    assert ascii(exact.loads(text)) == ascii(value)
+    assert ascii(tagged_json.loads(text)) == ascii(value)
 
 
 @seeded
 @given(st.lists(st.integers(0, 3), max_size=40), st.lists(st.integers(0, 3), max_size=40), st.integers(1, 3))
 def test_runs_join_into_the_new_list(old, new, anchor):
-    pieces = [(old if copied else new)[start:stop] for copied, start, stop in runs(old, new, anchor)]
+    pieces = [(old if copied else new)[start:stop] for copied, start, stop in diff(old, new, anchor)]
     assert [item for piece in pieces for item in piece] == new
 
 

@@ -13,7 +13,7 @@ from tests.recorders.samples import investigation, play, run, run_python, step
 from tracegym import InputError, Score, Store
 from tracegym.core.registry import registry
 from tracegym.recorders.jsonl import JsonlRecorder
-from tracegym.recorders.sqlite import metrics, schema
+from tracegym.recorders.sqlite import schema, trainings
 from tracegym.recorders.traces import open_traces
 
 VERSION_1 = Path(__file__).with_name("version_1")
@@ -175,7 +175,7 @@ def test_a_version_2_store_opens_whole_and_takes_metrics(tmp_path):
     with Store(tmp_path / "t.db", create=False) as store:
         assert repr(list(store.trajectories())) == repr(frozen_runs(Score(outcome=0, answer="bad")))
         for number, loss in (1, 0.5), (2, 0.4), (3, 0.3), (2, 0.2):
-            metrics.write(store, "sft", number, {"loss": loss})
+            trainings.write_metrics(store, "sft", number, {"loss": loss})
         assert store.metrics() == {"sft": {1: {"loss": 0.5}, 2: {"loss": 0.2}}}
 
 

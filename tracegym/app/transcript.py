@@ -8,7 +8,7 @@ from tracegym.core.errors import printable
 from tracegym.core.message import Message
 from tracegym.core.trajectory import Step, ToolResult, Trajectory
 from tracegym.evaluation.agreement import agree
-from tracegym.recorders.packing import runs
+from tracegym.recorders.serialization import diff
 
 _MARGIN = 11
 _NOT_LIVE = {
@@ -125,7 +125,7 @@ class _Conversation:
             if id(message) not in self._gists:
                 self._gists[id(message)] = _gist(message)
         old, new = self._histories.get(step.agent, []), [self._gists[id(each)] for each in step.messages]
-        found = runs(old, new, 1, as_read=True)
+        found = diff(old, new, 1, as_read=True)
         if dropped := len(old) - sum(stop - start for copied, start, stop in found if copied):
             yield Entry("history", f"rewritten: {dropped} of {len(old)} earlier messages dropped or changed")
         for copied, start, stop in found:

@@ -31,7 +31,7 @@ from tracegym.recorders.formats import BUILT_IN, files
 from tracegym.recorders.formats.importing import Import, Imported, Losses, Staging, TargetStore
 from tracegym.recorders.redaction import Redactor
 from tracegym.recorders.summary import check_filters
-from tracegym.recorders.traces import Traces, open_traces
+from tracegym.recorders.traces import TraceFile, open_traces
 
 Location = str | os.PathLike[str]
 #: What a terminal acts on, some programs take for a line's end, or UTF-8 cannot spell.
@@ -216,7 +216,7 @@ class _Choice:
 
 
 def _page(
-    traces: Traces, wanted: Callable[[Trajectory], bool], limit: int | None, offset: int, **filters: Any
+    traces: TraceFile, wanted: Callable[[Trajectory], bool], limit: int | None, offset: int, **filters: Any
 ) -> Iterator[Trajectory]:
     if limit is None and not offset:
         return filter(wanted, traces.trajectories(**filters))

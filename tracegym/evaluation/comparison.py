@@ -13,9 +13,9 @@ from tracegym.evaluation.caveats import Outcomes, differences, other_verifier
 from tracegym.evaluation.confusion import OTHER
 from tracegym.evaluation.outcome_sheets import OutcomeSheet
 from tracegym.evaluation.statistics import (
+    Attempts,
     Outcome,
     Rate,
-    Tries,
     by_task,
     paired_counts,
     paired_interval,
@@ -132,7 +132,7 @@ class _Result(NamedTuple):
     outcome: Outcome | None = None
 
     @classmethod
-    def of(cls, tries: Tries) -> Self:
+    def of(cls, tries: Attempts) -> Self:
         return cls(tries.share if tries.scored else None, tries.first)
 
 
@@ -207,12 +207,12 @@ def _shares(side: Side, name: str, absent: Collection[str]) -> dict[str, _Result
     return {_id(task): share for task, share in found if _id(task) not in absent}
 
 
-def _tasks(run: Outcomes, absent: Collection[str], attempts: int) -> list[Tries]:
+def _tasks(run: Outcomes, absent: Collection[str], attempts: int) -> list[Attempts]:
     tasks = by_task([each for each in run.results if _id(each.task) not in absent], attempts)
     return sorted(tasks, key=lambda each: _id(each.first.task))
 
 
-def _same_tasks(a: Sequence[Tries], b: Sequence[Tries]) -> list[tuple[Tries, Tries]]:
+def _same_tasks(a: Sequence[Attempts], b: Sequence[Attempts]) -> list[tuple[Attempts, Attempts]]:
     first, second = (Counter(_id(each.first.task) for each in run) for run in (a, b))
     if first != second:
         sides = (("A", [*(first - second).elements()]), ("B", [*(second - first).elements()]))
@@ -230,7 +230,7 @@ def _same_tasks(a: Sequence[Tries], b: Sequence[Tries]) -> list[tuple[Tries, Tri
     return list(zip(a, b, strict=True))
 
 
-def _matched_by(tasks: Sequence[tuple[Tries, Tries]]) -> list[str]:
+def _matched_by(tasks: Sequence[tuple[Attempts, Attempts]]) -> list[str]:
     if not all(old.first.content and new.first.content for old, new in tasks):
         return ["A result has no hashes of its tasks' content, so tasks are matched by their ids alone."]
     if any(bool(old.first.fingerprint) != bool(new.first.fingerprint) for old, new in tasks):

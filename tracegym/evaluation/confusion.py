@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tracegym.core.noun import Noun
 from tracegym.core.trajectory import Trajectory
 from tracegym.core.verifiers import Matcher, label_key
-from tracegym.evaluation.statistics import Tries, paired_counts, paired_interval, sign_flip_p_value
+from tracegym.evaluation.statistics import Attempts, paired_counts, paired_interval, sign_flip_p_value
 
 #: The column for an unsolved answer that is no other choice, and for a run with no answer.
 OTHER = "(other)"
@@ -36,7 +36,7 @@ class Confusion(Noun):
     commonest: Commonest
 
 
-def confusion_of(runs: Sequence[Trajectory], tasks: Sequence[Tries]) -> Confusion | None:
+def confusion_of(runs: Sequence[Trajectory], tasks: Sequence[Attempts]) -> Confusion | None:
     """None unless every scored run has choices and a label: a table of some of them would mislead.
 
     `tasks` are the scored tasks of these runs. The table counts their attempts.
@@ -68,7 +68,7 @@ def confusion_of(runs: Sequence[Trajectory], tasks: Sequence[Tries]) -> Confusio
     )
 
 
-def _commonest(answer: str, tasks: Sequence[Tries]) -> Commonest:
+def _commonest(answer: str, tasks: Sequence[Attempts]) -> Commonest:
     hits = [label_key(each.first.label or "") == label_key(answer) for each in tasks]
     differences = [each.share - hit for each, hit in zip(tasks, hits, strict=True)]
     groups = [each.first.unit for each in tasks]

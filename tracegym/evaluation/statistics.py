@@ -161,7 +161,7 @@ class Outcome(BaseModel):
 
 
 @dataclass(frozen=True)
-class Tries:
+class Attempts:
     """The attempts at one task."""
 
     #: The first that was scored, if any was.
@@ -192,7 +192,7 @@ class Rate(Noun):
         )
 
     @classmethod
-    def over(cls, tasks: Sequence[Tries]) -> Self:
+    def over(cls, tasks: Sequence[Attempts]) -> Self:
         return cls.of([each.share for each in tasks], [each.first.unit for each in tasks])
 
 
@@ -216,19 +216,19 @@ def _task_numbers(outcomes: Sequence[Outcome], attempts: int) -> list[int]:
     return [numbers.setdefault((one.task, one.content, one.fingerprint), len(numbers)) for one in outcomes]
 
 
-def by_task(outcomes: Sequence[Outcome], attempts: int) -> list[Tries]:
+def by_task(outcomes: Sequence[Outcome], attempts: int) -> list[Attempts]:
     groups = defaultdict[int, list[Outcome]](list)
     for number, outcome in zip(_task_numbers(outcomes, attempts), outcomes, strict=True):
         groups[number].append(outcome)
     tasks = []
     for group in groups.values():
         scored = [each for each in group if each.outcome is not None]
-        tasks.append(Tries((scored or group)[0], len(scored), sum(each.solved for each in scored)))
+        tasks.append(Attempts((scored or group)[0], len(scored), sum(each.solved for each in scored)))
     return tasks
 
 
-def rates_by(tasks: Sequence[Tries], field: Literal["family", "difficulty"]) -> dict[str, Rate]:
-    groups = defaultdict[str, list[Tries]](list)
+def rates_by(tasks: Sequence[Attempts], field: Literal["family", "difficulty"]) -> dict[str, Rate]:
+    groups = defaultdict[str, list[Attempts]](list)
     for task in tasks:
         if (name := getattr(task.first, field)) not in (None, ""):
             groups[str(name)].append(task)
@@ -236,7 +236,7 @@ def rates_by(tasks: Sequence[Tries], field: Literal["family", "difficulty"]) -> 
 
 
 def pass_rates(
-    tasks: Sequence[Tries], attempts: int, chance: Callable[[int, int, int], Fraction]
+    tasks: Sequence[Attempts], attempts: int, chance: Callable[[int, int, int], Fraction]
 ) -> dict[str, Rate]:
     """For each k, over the tasks that have k scored attempts or more."""
     rates = {}

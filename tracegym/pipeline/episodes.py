@@ -25,16 +25,17 @@ from tracegym.core.system.files import make_folder, write_whole
 from tracegym.core.system.log import Log
 from tracegym.core.system.progress import Advance, note, progress
 from tracegym.core.trajectory import Task, Trajectory
-from tracegym.engine.vllm.sampling import served
+from tracegym.engine.vllm.serving import served
 from tracegym.evaluation.provenance import PromptSource, Provenance, code_hash, hub_revision, versions
 from tracegym.evaluation.results import Evaluation, Unavailable
 from tracegym.pipeline.agents import AgentSettings, BenchmarkSpec, Setup, SpendingSettings, first_tasks
 from tracegym.pipeline.destinations import check_store, path_of, recording_to
 from tracegym.pipeline.models import check_model, hf_name, local_folder
-from tracegym.pipeline.outcomes import Job, Outcomes, SolvesOnly
+from tracegym.pipeline.outcomes import Job, Outcomes
 from tracegym.pipeline.resuming import budget_in, inputs_hash, known_by_name, open_log
 from tracegym.plugins.models.recorded import Answers
 from tracegym.recorders.redaction import Redactor, redacted
+from tracegym.recorders.solves import SolvesOnly
 from tracegym.rollouts.agent_function import AgentFunction
 from tracegym.rollouts.runner import Runner
 from tracegym.rollouts.spending import CAP_REACHED, Budget, Metered, no_price, price_of

@@ -16,7 +16,7 @@ from tracegym.core.overlap import marks_of
 from tracegym.core.specs import ModelSpec, open_model
 from tracegym.core.system.progress import note
 from tracegym.core.trajectory import Task
-from tracegym.engine.vllm.sampling import served
+from tracegym.engine.vllm.serving import served
 from tracegym.evaluation.provenance import code_hash
 from tracegym.pipeline.agents import AgentSettings, BenchmarkSpec, Setup, first_tasks
 from tracegym.pipeline.destinations import check_folder, check_store, recording_to

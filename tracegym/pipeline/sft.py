@@ -21,10 +21,10 @@ from tracegym.pipeline.training import Training, check_processes, on_first_rank,
 from tracegym.recorders.catalogue import catalogue_of
 from tracegym.recorders.jsonl import JsonlReader
 from tracegym.recorders.redaction.stand_ins import StandIns
-from tracegym.recorders.sources import open_source
 from tracegym.recorders.sqlite.reader import StoreReader
+from tracegym.recorders.traces import open_read_only
 from tracegym.trainers.data_report import DataReport
-from tracegym.trainers.sft.selection import Choice, Student
+from tracegym.trainers.sft.selection import Selection, Student
 
 _NOT_HELD_OUT = "The store's validation and test tasks were trained on, so they cannot measure this model."
 #: This many runs are searched beforehand for secrets that others hold with nothing to mark them.
@@ -40,7 +40,7 @@ class SFTOptions(SFTSettings):
 @contextmanager
 def check(store: Location, options: SFTOptions, student: str = "") -> Iterator["_Runs"]:
     """Gives the runs to learn from, and refuses a store from which these options choose none."""
-    with open_source(store) as traces:
+    with open_read_only(store) as traces:
         runs = _Runs(traces, store, options, student)
         registry().load("trainer", options.trainer)  # names the extra to install, if torch is missing
         yield runs
@@ -76,9 +76,11 @@ def data_report(model: Location, *, store: Location, **options: Any) -> DataRepo
     settings, name = SFTOptions(**options), trainable_name(model)
     with check(store, settings, name) as runs:
         from tracegym.trainers.policy import Policy
-        from tracegym.trainers.sft.survey import survey
+        from tracegym.trainers.sft.preparation import prepare_dataset
 
-        return survey(Policy.load(name, settings), runs, settings, runs.choice.why_not, dry_run=True)[1]
+        return prepare_dataset(
+            Policy.load(name, settings), runs, settings, runs.choice.why_not, dry_run=True
+        )[1]
 
 
 class _Runs:
@@ -93,7 +95,7 @@ class _Runs:
         self._runs, self._settings, self._noted = catalogue_of(traces), settings, False
         self.traces, self.outlines = traces, self._runs.outlines
         verified = isinstance(traces, StoreReader) and traces.has_verifier()
-        self.choice = Choice(
+        self.choice = Selection(
             self.outlines(), settings, Student(student, Path(store).parent), verified=verified
         )
         if fault := self.choice.fault(self.outlines()):

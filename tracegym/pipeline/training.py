@@ -20,7 +20,7 @@ from tracegym.core.settings import RoundSettings, StepListener, TrainSettings
 from tracegym.core.system.launcher import launched
 from tracegym.core.system.log import Log
 from tracegym.core.system.progress import note
-from tracegym.engine.vllm.sampling import served
+from tracegym.engine.vllm.serving import served
 from tracegym.pipeline.agents import AgentSettings, BenchmarkSpec, Setup
 from tracegym.pipeline.destinations import check_folder, check_store, recording_to
 from tracegym.pipeline.models import Location, checkpoint_of, trainable_name
@@ -74,13 +74,13 @@ class Training:
 
             yield Policy.load(self.name, settings)
             return
-        from tracegym.trainers.parallel.policy import SharedPolicy
+        from tracegym.trainers.parallel.policy import DistributedPolicy
         from tracegym.trainers.parallel.ranks import launched_ranks
         from tracegym.trainers.parallel.starting import started_ranks
 
         with nullcontext(launched_ranks()) if launched() else started_ranks(settings.gpus) as ranks:
             note(f"Training in {ranks.size} processes on {ranks.device.type}, under {settings.parallel}.")
-            yield SharedPolicy.load_on(ranks, self.name, settings)
+            yield DistributedPolicy.load_on(ranks, self.name, settings)
             ranks.order("drop")
 
     @contextmanager

@@ -30,6 +30,6 @@ def tracegym_formats() -> Offers:
 
 @hookimpl(trylast=True)
 def tracegym_open_traces(path: str) -> "Traces":
-    from tracegym.recorders.sources import open_source
+    from tracegym.recorders.traces import open_read_only
 
-    return open_source(path)
+    return open_read_only(path)

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Protocol
 
 from tracegym.core.trajectory import Step, ToolResult, Trajectory
-from tracegym.recorders import opening
+from tracegym.recorders import paths
 from tracegym.recorders.events import append_event
-from tracegym.recorders.forks import ForkSafe, Presence
-from tracegym.recorders.packing import StepPacker, inline, pack, pack_head
+from tracegym.recorders.locking import ForkSafe, Presence
+from tracegym.recorders.serialization import StepPacker, inline, pack, pack_head
 
 #: A run's head, or one of its steps or tool results.
 Part = Trajectory | Step | ToolResult
@@ -45,12 +45,12 @@ class DraftFile(ForkSafe):
         self._path = Path(f"{store}-draft-{self._presence.enter(id)}")
 
     def add(self, index: int, part: Part) -> None:
-        with opening.open_sidecar(self._store, self._path, "a+") as file:
+        with paths.open_sidecar(self._store, self._path, "a+") as file:
             self._append(file, index, part)
 
     def replace(self, parts: Iterable[tuple[int, Part]]) -> None:
         self._packer, self._before_results, new = StepPacker(), 0, Path(f"{self._path}.new")
-        with opening.open_sidecar(self._store, new, "w+") as file:
+        with paths.open_sidecar(self._store, new, "w+") as file:
             for index, part in parts:
                 self._append(file, index, part)
         new.replace(self._path)
@@ -86,7 +86,7 @@ class DraftFile(ForkSafe):
 
 def adopt(store: Path, keep: Callable[[Path], None]) -> None:
     """Give `keep` each draft whose writer has gone, and then remove it."""
-    if not opening.writable(store):
+    if not paths.writable(store):
         return
     presence = Presence(store)
     for path in store.parent.glob(f"{glob.escape(store.name)}-draft-{'[0-9a-f]' * 16}"):

@@ -15,9 +15,8 @@ from tracegym.core.errors import InputError, warn
 from tracegym.core.noun import Noun
 from tracegym.core.readers.text import UNDECODED, decode_json, is_undecoded, json_encoding
 from tracegym.core.trajectory import Step, ToolResult, Trajectory
-from tracegym.recorders import exact
-from tracegym.recorders.packing import MALFORMED, Packed, fault, sources, unpack_step
-from tracegym.recorders.sqlite.pauses import paused_at
+from tracegym.recorders import tagged_json
+from tracegym.recorders.serialization import MALFORMED, Packed, copied_steps, fault, unpack_step
 from tracegym.recorders.summary import Summary
 
 VERSION = 1
@@ -42,7 +41,7 @@ class Event(Noun):
 
 
 def append_event(file: io.FileIO, event: str, id: str, data: dict[str, Any], **more: Any) -> None:
-    line = exact.dumps({"tracegym": VERSION, "event": event, "id": id, **more, "data": data})
+    line = tagged_json.dumps({"tracegym": VERSION, "event": event, "id": id, **more, "data": data})
     append_lines(file, line.encode() + b"\n")
 
 
@@ -80,7 +79,7 @@ def read_events(path: Path, *, quiet: bool = False, holding: str = "") -> Iterat
 
 def _parse(text: str, where: str) -> Event | None:
     try:
-        value = exact.loads(text)
+        value = tagged_json.loads(text)
     except MALFORMED as error:
         if text.startswith(_OPENING) or _OPENING.startswith(text):
             if _ends_early(error):
@@ -174,7 +173,7 @@ class TrajectoryBuilder:
         steps = max(self.counts[0], max(self.steps, default=-1) + 1)
         results = max(self.counts[1], max(self.results, default=-1) + 1)
         for index in sorted(self.steps):
-            if not all(source in self.steps for source in sources(self.steps[index][1])):
+            if not all(source in self.steps for source in copied_steps(self.steps[index][1])):
                 del self.steps[index], self.calls[index]
         return steps - len(self.steps), results - len(self.results)
 
@@ -224,3 +223,16 @@ def newest_paused(path: Path, key: str) -> Trajectory | None:
         warn(f"The paused trajectory {id!r} cannot be continued: lines are missing from {path}.")
         return None
     return run.rebuild(path)
+
+
+def paused_at(trajectory: Trajectory) -> float:
+    """Of several runs that wait on one key, the one that paused last is resumed."""
+    when = trajectory.ended_at or trajectory.started_at or 0.0
+    return when if math.isfinite(when) else 0.0
+
+
+def resumed(trajectory: Trajectory, keys: Iterable[str] = ()) -> Trajectory:
+    """A paused trajectory as it is once it runs again."""
+    return trajectory.model_copy(
+        update={"status": "running", "resume_keys": [*keys], "ended_at": None, "error": None}
+    )

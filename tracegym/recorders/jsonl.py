@@ -12,7 +12,7 @@ from tracegym.core.errors import InputError, describe, warn
 from tracegym.core.system import locks
 from tracegym.core.system.files import owner_only
 from tracegym.core.trajectory import Status, Step, ToolResult, Trajectory
-from tracegym.recorders import drafts, opening
+from tracegym.recorders import drafts, paths
 from tracegym.recorders.events import (
     append_event,
     append_lines,
@@ -20,10 +20,10 @@ from tracegym.recorders.events import (
     gather,
     newest_paused,
     read_events,
+    resumed,
 )
-from tracegym.recorders.forks import RECORDING_TIMEOUT, ForkSafe, locked_sidecar
-from tracegym.recorders.packing import StepPacker, inline, pack, pack_head
-from tracegym.recorders.sqlite.pauses import resumed
+from tracegym.recorders.locking import RECORDING_TIMEOUT, ForkSafe, locked_sidecar
+from tracegym.recorders.serialization import StepPacker, inline, pack, pack_head
 from tracegym.recorders.summary import Stats, Summary, add_up, check_filters, only_match
 
 # An episode that is scored after this many others have begun has its steps written a second time.
@@ -44,7 +44,7 @@ class JsonlRecorder(ForkSafe):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__()
-        self.path = opening.locate(path, create=True)
+        self.path = paths.locate(path, create=True)
         self._written: dict[str, _Written] = {}
         self._inode, self._size = -1, 0
         self._had_lock = True
@@ -168,7 +168,7 @@ class JsonlReader:
     """The file as it was when it was opened. A run with no end there is `interrupted`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = opening.locate(path, create=False)
+        self.path = paths.locate(path, create=False)
         next(read_events(self.path, quiet=True), None)  # any other file is refused unchanged
         _adopt_drafts(self.path)
         runs = gather(self.path, read_events(self.path))

@@ -22,7 +22,7 @@ from tracegym.core.chat.vocabulary import well_formed
 from tracegym.core.errors import InputError, warn
 from tracegym.core.message import Message
 from tracegym.core.trajectory import Score, Step, ToolResult, Trajectory
-from tracegym.recorders.forks import ForkSafe
+from tracegym.recorders.locking import ForkSafe
 
 Attributes = dict[str, Any]
 #: Those that hold what users, models and tools said.

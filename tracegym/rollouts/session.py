@@ -63,7 +63,7 @@ class Session(Model):
     ) -> None:
         self.name, self.episode, self.task = model.name, episode, task
         self.stopped: Future[TracegymError] = Future()
-        self.calls = Unanswered()
+        self.calls = PendingCalls()
         self.dialogue = Dialogue(task)
         #: The name under which the model is offered a tool, where an MCP client has changed it.
         self.aliases: dict[str, str] = {}
@@ -253,7 +253,7 @@ class PendingCall:
     role: str = ""
 
 
-class Unanswered:
+class PendingCalls:
     """The tool calls that have no result yet.
 
     A sub-agent takes its turns while its caller's calls still wait, so no turn clears another's.

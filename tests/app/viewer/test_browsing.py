@@ -9,7 +9,7 @@ from tests.scripted import say
 from tests.stores import in_split, recording, store_of
 from tracegym import Message, Score, Step, Task, Trajectory
 from tracegym.core.settings import GRPOSettings
-from tracegym.recorders.sqlite import browsing, trainings
+from tracegym.recorders.sqlite import search, trainings
 
 expect.set_options(timeout=30_000)
 
@@ -72,7 +72,7 @@ def test_a_label_that_is_none_of_the_choices_is_questioned_on_the_page(page, ser
 
 
 def test_a_search_that_answers_in_parts_is_followed_to_its_end(page, serve, tmp_path, monkeypatch):
-    monkeypatch.setattr(browsing, "MOST_READ", 1)
+    monkeypatch.setattr(search, "MOST_READ", 1)
     visit(page, f"{serve(store_of(tmp_path / 't.db', map(recording, range(6))))}/trajectories?q=benign")
     expect(tasks_shown(page)).to_have_text(["a5", "a4", "a1", "a0"])
 

@@ -7,18 +7,18 @@ from tests.app.viewer.pages import ask
 from tests.stores import in_split, recording, store_of
 from tracegym import Score, Store, Task, Trajectory
 from tracegym.core.settings import GRPOSettings
-from tracegym.recorders.sqlite import browsing, trainings
+from tracegym.recorders.sqlite import search, trainings
 
 LONG = "x" * 80
 
 
 @pytest.fixture(params=[0, 9], ids=["scanning", "run by run"])
 def either_way(request, monkeypatch):
-    monkeypatch.setattr(browsing, "_BEFORE_SCANNING", request.param)
+    monkeypatch.setattr(search, "_BEFORE_SCANNING", request.param)
 
 
 def found(store, **filters):
-    return [line.run.id for line in browsing.page(store, browsing.Filters(**filters)).lines]
+    return [line.run.id for line in search.page(store, search.Filters(**filters)).lines]
 
 
 @pytest.mark.parametrize("padding", ["", LONG], ids=["inline", "shared"])
@@ -36,7 +36,7 @@ def test_a_search_finds_nothing_in_how_runs_are_stored(tmp_path, phrase, either_
     store = Store(store_of(tmp_path / "t.db", [recording(1, system=LONG)]))
     assert (found(store, q=phrase), found(store, q="xxx")) == ([], ["run-1-0"])
     with store._reading() as (connection, _):  # nor would a large store be read run by run to learn that
-        assert [*browsing.Search(connection, phrase).narrow([1])] == [1] * bool(browsing._BEFORE_SCANNING)
+        assert [*search.Search(connection, phrase).narrow([1])] == [1] * bool(search._BEFORE_SCANNING)
 
 
 @pytest.mark.parametrize("padding", ["", LONG], ids=["inline", "shared"])
@@ -62,9 +62,9 @@ def test_the_task_filter_takes_an_id_as_it_is_shown(tmp_path):
 
 
 def test_a_page_stays_in_place_when_the_run_before_it_is_labelled_or_deleted(tmp_path, monkeypatch):
-    monkeypatch.setattr(browsing, "PAGE", 2)
+    monkeypatch.setattr(search, "PAGE", 2)
     store = Store(store_of(tmp_path / "t.db", [recording(at, score=None) for at in range(4)]))
-    after = browsing.page(store, browsing.Filters(score="unscored")).after
+    after = search.page(store, search.Filters(score="unscored")).after
     store.score("a2", 1)
     assert found(store, score="unscored", after=after) == ["run-1-0", "run-0-0"]
     store.delete("a2")

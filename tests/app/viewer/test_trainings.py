@@ -10,7 +10,7 @@ import tracegym
 from tests.stores import in_split, store_of
 from tracegym import Store, TracegymWarning
 from tracegym.core.settings import SFTSettings
-from tracegym.recorders import opening
+from tracegym.recorders import paths
 from tracegym.recorders.sqlite import trainings
 
 OLD = Path(__file__).parents[2] / "recorders/version_3/store.sql"
@@ -37,7 +37,7 @@ def path(request, tmp_path):
 
 @pytest.fixture
 def lock(monkeypatch):
-    monkeypatch.setattr("tracegym.recorders.sqlite.database.BUSY_TIMEOUT", 0.05)
+    monkeypatch.setattr("tracegym.recorders.sqlite.connection.BUSY_TIMEOUT", 0.05)
     with ExitStack() as stack:
 
         def take(path):
@@ -70,7 +70,7 @@ def test_a_dry_run_changes_no_byte(model, path):
 
 
 def test_a_read_only_store_trains_unchanged(model, path, tmp_path, monkeypatch):
-    monkeypatch.setattr(opening, "writable", lambda _: False)  # permissions do not bind root
+    monkeypatch.setattr(paths, "writable", lambda _: False)  # permissions do not bind root
     before = files(path)
     assert tracegym.train_sft(model, store=path, out=tmp_path / "out", **ANY_RUN).recipe[0].history
     assert files(path) == before

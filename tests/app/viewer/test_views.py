@@ -94,7 +94,7 @@ def test_a_transcript_shows_markup_in_prompt_result_and_task_id_as_text(page, se
 
 
 def test_a_groups_tree_has_the_trainers_advantages_and_parts_where_the_rollouts_did(page, serve, folder):
-    from tracegym.trainers.advantages import group_examples, rewarded
+    from tracegym.trainers.grpo.advantages import group_examples, rewarded
 
     group, url = mixed_group(folder), serve(folder)
     weights = tracegym.Checkpoint.read(folder / "checkpoint").recipe[-1].data["rewards"]

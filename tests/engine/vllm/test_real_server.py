@@ -19,7 +19,7 @@ from tracegym.core.specs import open_model
 from tracegym.engine.vllm import probes
 from tracegym.engine.vllm.launch import launch_for, started
 from tracegym.engine.vllm.publishing import publishing
-from tracegym.engine.vllm.sampling import served
+from tracegym.engine.vllm.serving import served
 from tracegym.pipeline.agents import AgentSettings
 from tracegym.testing import assert_conforms
 from tracegym.testing.samples import DOOR_TOOL

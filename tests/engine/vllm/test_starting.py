@@ -16,7 +16,7 @@ from tracegym import InfraError, InputError
 from tracegym.core.specs import open_model
 from tracegym.engine.vllm.launch import cause_in, share_out
 from tracegym.engine.vllm.probes import PROMPT
-from tracegym.engine.vllm.sampling import served
+from tracegym.engine.vllm.serving import served
 from tracegym.pipeline.agents import AgentSettings
 
 EVEN = "tests.engine.vllm.games:Even"

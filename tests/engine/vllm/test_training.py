@@ -11,7 +11,7 @@ from tracegym import InfraError, InputError, TracegymWarning
 from tracegym.core.settings import GRPOSettings
 from tracegym.engine.vllm.probes import PROMPT
 from tracegym.engine.vllm.publishing import publishing, served_name
-from tracegym.engine.vllm.sampling import served
+from tracegym.engine.vllm.serving import served
 from tracegym.pipeline.agents import AgentSettings
 from tracegym.pipeline.grpo import GRPOOptions
 from tracegym.pipeline.resuming import inputs_hash

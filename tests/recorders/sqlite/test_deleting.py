@@ -56,7 +56,7 @@ def test_the_text_goes_although_other_connections_are_open_and_other_runs_stay_w
 
 
 def test_a_reader_that_holds_the_old_pages_is_reported_and_scrub_finishes(store, tmp_path, monkeypatch):
-    monkeypatch.setattr("tracegym.recorders.sqlite.database.BUSY_TIMEOUT", 0.01)
+    monkeypatch.setattr("tracegym.recorders.sqlite.connection.BUSY_TIMEOUT", 0.01)
     store.close()
     with closing(sqlite3.connect(store.path)) as reader:
         reader.executescript("BEGIN; SELECT count(*) FROM steps")

@@ -12,9 +12,8 @@ from tests.recorders.samples import begin, investigation, play, run, run_python,
 from tracegym import Score, Store, TracegymError, TracegymWarning
 from tracegym.core.episode import open_recorder
 from tracegym.core.system import locks
-from tracegym.recorders.forks import RECORDING_TIMEOUT
-from tracegym.recorders.sources import open_source
-from tracegym.recorders.traces import open_traces
+from tracegym.recorders.locking import RECORDING_TIMEOUT
+from tracegym.recorders.traces import open_read_only, open_traces
 
 
 @pytest.fixture
@@ -99,7 +98,7 @@ def test_a_run_goes_on_after_each_of_several_locks(file, no_warning):
         assert store.get(whole.id) == whole
 
 
-@pytest.mark.parametrize("opener", [open_traces, open_source])
+@pytest.mark.parametrize("opener", [open_traces, open_read_only])
 def test_what_a_dead_process_could_not_write_arrives_when_the_store_is_opened(file, opener, no_warning):
     script = """
         store = Store(argv[1])
@@ -123,7 +122,7 @@ def test_a_program_ends_while_the_store_is_locked_and_a_reader_is_told(file):
     with locked(file):
         run_python("play(Store(argv[1]), run('a'))", file)
         with pytest.warns(TracegymWarning, match="is locked, so its latest runs wait"):
-            open_source(file).close()
+            open_read_only(file).close()
     assert len(Store(file)) == 1
 
 
@@ -159,7 +158,7 @@ def test_a_backlog_that_is_written_twice_changes_nothing(file, no_warning):
 
 
 def test_a_deletion_covers_the_runs_that_waited(file, monkeypatch):
-    monkeypatch.setattr("tracegym.recorders.sqlite.database.BUSY_TIMEOUT", 0.01)
+    monkeypatch.setattr("tracegym.recorders.sqlite.connection.BUSY_TIMEOUT", 0.01)
     with Store(file) as store:
         with locked(file):
             play(store, run("unmistakable"))

@@ -15,7 +15,7 @@ from tracegym import InputError, Message, Step, Store, Task, TracegymWarning, Tr
 from tracegym.app.cli import main
 from tracegym.core.settings import SFTSettings
 from tracegym.core.splits import Splits
-from tracegym.trainers.sft.selection import Choice
+from tracegym.trainers.sft.selection import Selection
 
 LABELS = ["high", "low"] * 20
 SAID = ["low" if at % 5 == 0 else label for at, label in enumerate(LABELS)]
@@ -51,7 +51,7 @@ def solved_by_each(path="t.db"):
     with Store(path) as store:
         runs, named = list(store.trajectories()), store.verifier()
         assert store.stats().solved == sum(run.solved for run in runs)
-    choice = Choice(runs, SFTSettings(hold_out=False), verified=named is not None)
+    choice = Selection(runs, SFTSettings(hold_out=False), verified=named is not None)
     results = (
         tracegym.evaluate(f"store:{path}", "recorded", split=each)
         for each in {Splits().of(r.task) for r in runs}

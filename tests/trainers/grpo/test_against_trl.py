@@ -12,7 +12,7 @@ from tests import tiny
 from tracegym import Message, Step, Trajectory
 from tracegym.core.settings import GRPOSettings
 from tracegym.core.trajectory import Tokens
-from tracegym.trainers.advantages import group_examples
+from tracegym.trainers.grpo.advantages import group_examples
 from tracegym.trainers.grpo.loss import backward
 from tracegym.trainers.policy import Policy
 

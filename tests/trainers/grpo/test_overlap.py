@@ -14,8 +14,8 @@ from tracegym import InputError, Message, Step, Trajectory
 from tracegym.core.settings import GRPOSettings
 from tracegym.core.trajectory import Tokens
 from tracegym.pipeline.agents import AgentSettings, Setup
-from tracegym.trainers.advantages import group_examples, without_calls_before
 from tracegym.trainers.grpo import rollouts
+from tracegym.trainers.grpo.advantages import group_examples, without_calls_before
 from tracegym.trainers.grpo.loss import backward
 from tracegym.trainers.policy import Policy
 

@@ -7,7 +7,7 @@ from tests.scripted import say
 from tracegym import InputError, Message, Request, Step, Trajectory
 from tracegym.core.settings import GRPOSettings
 from tracegym.core.trajectory import Tokens
-from tracegym.trainers.advantages import group_examples, step_advantages
+from tracegym.trainers.grpo.advantages import group_examples, step_advantages
 
 
 def through(*states):

@@ -6,7 +6,7 @@ import tracegym
 from tests import tiny
 from tracegym import Environment, InfraError, Score, TracegymError, TracegymWarning, Trajectory
 from tracegym.core.settings import GRPOSettings
-from tracegym.trainers.advantages import group_examples, rewarded
+from tracegym.trainers.grpo.advantages import group_examples, rewarded
 from tracegym.trainers.grpo.loss import backward
 from tracegym.trainers.policy import Policy
 from tracegym.trainers.trees import pack

@@ -15,7 +15,7 @@ from tracegym.core.system.log import Log
 from tracegym.trainers import journal
 from tracegym.trainers.grpo.loss import backward
 from tracegym.trainers.network.loading import Types
-from tracegym.trainers.parallel.policy import SharedPolicy, balanced, heaviest
+from tracegym.trainers.parallel.policy import DistributedPolicy, balanced, heaviest
 from tracegym.trainers.parallel.starting import started_ranks
 from tracegym.trainers.policy import Policy
 from tracegym.trainers.trees import Example, Tree
@@ -106,7 +106,7 @@ def one_path():
 )
 def test_two_processes_make_the_update_that_one_makes(parallel, architecture, options, ranks, models):
     settings, found = GRPOSettings(precision="fp32", parallel=parallel, **options), []
-    for load in (Policy.load, lambda *given: SharedPolicy.load_on(ranks, *given)):
+    for load in (Policy.load, lambda *given: DistributedPolicy.load_on(ranks, *given)):
         policy = load(models[architecture], settings)
         optimiser = started(policy)
         before = weights(policy)
@@ -123,7 +123,7 @@ def test_two_processes_make_the_update_of_one_with_qlora(ranks, models):
     settings, found = GRPOSettings(precision="fp32", qlora=True), []
     for policy in (
         Policy.load(models["llama"], settings),
-        SharedPolicy.load_on(ranks, models["llama"], settings),
+        DistributedPolicy.load_on(ranks, models["llama"], settings),
     ):
         started(policy)
         backward(policy, uneven(), settings)
@@ -136,7 +136,7 @@ def test_two_processes_make_the_update_of_one_with_qlora(ranks, models):
 def test_in_the_types_of_a_gpu_the_update_is_near_that_of_fp32(parallel, architecture, rank, ranks, models):
     name, kept = models[architecture], torch.bfloat16 if rank else torch.float32
     settings, found = GRPOSettings(precision="fp32", parallel=parallel, lora_rank=rank, beta=0.1), []
-    shared = SharedPolicy.load_on(ranks, name, settings, Types(torch.bfloat16, kept))
+    shared = DistributedPolicy.load_on(ranks, name, settings, Types(torch.bfloat16, kept))
     for policy in (Policy.load(name, settings), shared):
         optimiser = started(policy)
         before = weights(policy)
@@ -151,7 +151,7 @@ def test_in_the_types_of_a_gpu_the_update_is_near_that_of_fp32(parallel, archite
 def test_under_fsdp_no_whole_weight_waits_for_the_backward_pass(ranks, models):
     """Autocast's copies in bf16 would, and so every GPU would hold the whole model."""
     settings = GRPOSettings(lora_rank=0, parallel="fsdp")
-    policy = SharedPolicy.load_on(ranks, models["llama"], settings, Types(torch.bfloat16, torch.float32))
+    policy = DistributedPolicy.load_on(ranks, models["llama"], settings, Types(torch.bfloat16, torch.float32))
     layer, saved, held = policy.network.model.layers[0].mlp.up_proj, [], []
 
     def save(tensor):
@@ -179,7 +179,7 @@ def test_the_layers_that_are_computed_again_are_those_of_the_text(models):
 
 
 def test_under_fsdp_a_process_holds_half_of_the_weights(ranks, models):
-    policy = SharedPolicy.load_on(ranks, models["llama"], GRPOSettings(lora_rank=0, parallel="fsdp"))
+    policy = DistributedPolicy.load_on(ranks, models["llama"], GRPOSettings(lora_rank=0, parallel="fsdp"))
     update(policy, policy.optimiser(), uneven())
     held = sum(each.to_local().numel() for each in policy.network.parameters())
     assert held / len(weights(policy)) == pytest.approx(0.5, abs=0.01)
@@ -192,7 +192,7 @@ def test_a_save_resumes_under_any_layout(first, second, ranks, models, tmp_path,
     def load(parallel):
         settings = GRPOSettings(precision="fp32", lora_rank=3, parallel=parallel or "ddp")
         name = models["llama"]
-        return SharedPolicy.load_on(ranks, name, settings) if parallel else Policy.load(name, settings)
+        return DistributedPolicy.load_on(ranks, name, settings) if parallel else Policy.load(name, settings)
 
     monkeypatch.setattr(journal, "_WORK_PER_SAVE", 0)
     log, policy = journal.Journal(Log(tmp_path / "state.jsonl")), load(first)
@@ -214,7 +214,7 @@ def test_a_save_resumes_under_any_layout(first, second, ranks, models, tmp_path,
 
 
 def test_a_lost_shard_is_named_and_the_processes_go_on(ranks, models, tmp_path):
-    policy = SharedPolicy.load_on(ranks, models["llama"], GRPOSettings(parallel="fsdp"))
+    policy = DistributedPolicy.load_on(ranks, models["llama"], GRPOSettings(parallel="fsdp"))
     log, optimiser = journal.Journal(Log(tmp_path / "state.jsonl")), policy.optimiser()
     log.save(policy, optimiser, dict)
     max(tmp_path.glob("*/*.distcp")).unlink()
@@ -228,14 +228,14 @@ def test_a_lost_shard_is_named_and_the_processes_go_on(ranks, models, tmp_path):
     [
         (FileSystemReader, "read_data", KeyboardInterrupt()),
         (FileSystemReader, "read_data", torch.OutOfMemoryError()),
-        (SharedPolicy, "load_shards", RuntimeError("Connection closed by peer")),
+        (DistributedPolicy, "load_shards", RuntimeError("Connection closed by peer")),
     ],
 )
 def test_a_sound_save_is_not_called_damaged(owner, method, error, ranks, models, tmp_path, monkeypatch):
     def fail(*_):
         raise error
 
-    policy = SharedPolicy.load_on(ranks, models["llama"], GRPOSettings())
+    policy = DistributedPolicy.load_on(ranks, models["llama"], GRPOSettings())
     (log := journal.Journal(Log(tmp_path / "state.jsonl"))).save(policy, policy.optimiser(), dict)
     if owner is FileSystemReader:  # the second process would end
         policy = Policy.load(models["llama"], GRPOSettings())
@@ -251,7 +251,7 @@ def test_trees_are_dealt_by_tokens_and_not_by_count():
 
 
 def test_one_bushy_tree_is_cut_so_that_both_ranks_work(ranks, models):
-    policy = SharedPolicy.load_on(ranks, models["llama"], GRPOSettings())
+    policy = DistributedPolicy.load_on(ranks, models["llama"], GRPOSettings())
     [whole] = Policy.pack(policy, batch := examples(0, 9))
     trees = policy.pack(batch)
     assert heaviest(trees, 2) < 0.7 * len(whole.trie)

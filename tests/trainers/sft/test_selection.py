@@ -16,8 +16,8 @@ from tracegym.app.cli import main
 from tracegym.core.settings import SFTSettings
 from tracegym.core.specs import open_benchmark
 from tracegym.trainers.policy import Policy
-from tracegym.trainers.sft import survey
-from tracegym.trainers.sft.selection import Choice
+from tracegym.trainers.sft import preparation
+from tracegym.trainers.sft.selection import Selection
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def base(tmp_path_factory):
 
 
 def taken(runs, **options):
-    choice = Choice(runs, SFTSettings(**options))
+    choice = Selection(runs, SFTSettings(**options))
     return [run.task.id for run in runs if choice.why_not(run) is None]
 
 
@@ -168,7 +168,7 @@ def test_the_estimate_changes_no_weight_gradient_or_random_state():
     policy = Policy(tiny.model(), SFTSettings())
     weights = [each.clone() for each in policy.network.parameters()]
     states = torch.get_rng_state(), random.getstate()
-    _, report = survey.survey(policy, map(recording, range(8)), SFTSettings())
+    _, report = preparation.prepare_dataset(policy, map(recording, range(8)), SFTSettings())
     assert report.estimated_seconds > 0
     assert policy.tokens_computed <= 128
     assert all(map(torch.equal, weights, policy.network.parameters()))

@@ -11,7 +11,7 @@ from tests.stores import in_split, store_of
 from tracegym import Checkpoint, Score
 from tracegym.core.settings import SFTSettings
 from tracegym.trainers.examples import tokenise
-from tracegym.trainers.sft.selection import Choice, Student
+from tracegym.trainers.sft.selection import Selection, Student
 
 
 def with_steps(run, *changes):
@@ -63,7 +63,7 @@ def test_the_students_runs_are_learnt_only_once_they_are_scored(model, own, tmp_
     def taken(score, **options):
         run = in_split("train", 0, score=score, agents=("triage", "review"))
         run = with_steps(run, {"model": model}, {"model": "gpt-4o"})
-        choice = Choice([run], SFTSettings(**options), Student("runs/student", Path("app")))
+        choice = Selection([run], SFTSettings(**options), Student("runs/student", Path("app")))
         return choice.why_not(run) is None
 
     assert (taken(None), taken(Score(outcome=1)), taken(None, agent="review")) == (not own, True, True)

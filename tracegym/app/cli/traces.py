@@ -112,8 +112,8 @@ def delete(ids: tuple[str, ...], store: str, task: tuple[str, ...], scrub: bool,
 @json_option
 def merge(sources: tuple[str, ...], store: str, as_json: bool) -> None:
     """Take in the runs and labels of other stores and JSONL traces, without duplicates."""
-    from tracegym.recorders.sources import open_source
     from tracegym.recorders.sqlite.store import Store
+    from tracegym.recorders.traces import open_read_only
 
     if store.startswith("jsonl:") or (store.lower().endswith(".jsonl") and not store.startswith("sqlite:")):
         raise InputError(f"{store} names a JSONL trace. Merge into a store, such as --store all.db.")
@@ -121,7 +121,7 @@ def merge(sources: tuple[str, ...], store: str, as_json: bool) -> None:
     if not os.path.lexists(store):  # a wrong source must not leave a new, empty store behind
         with warnings.catch_warnings(action="ignore"):  # the merge gives them
             for source in sources:
-                open_source(source).close()
+                open_read_only(source).close()
     with Store(store) as opened:
         done = opened.merge(*sources)
     if as_json:

@@ -15,7 +15,7 @@ from tracegym.core.trajectory import Status, Step, Task, ToolResult, Trajectory,
 from tracegym.recorders.redaction import RedactingRecorder, Redactor
 from tracegym.recorders.sqlite.labels import agrees
 from tracegym.recorders.sqlite.store import Store
-from tracegym.rollouts.session import Unanswered
+from tracegym.rollouts.session import PendingCalls
 
 #: The tag that holds the name which a client gave.
 _NAME = "episode"
@@ -40,7 +40,7 @@ class _Served:
         self.size = sum(
             _size(step, sum(len(each.content or "") for each in step.messages)) for step in run.steps
         )
-        self._recorder, self._open, self._calls = recorder, False, Unanswered()
+        self._recorder, self._open, self._calls = recorder, False, PendingCalls()
         if run.steps:
             self._calls.add(run.steps[-1].output.tool_calls, run.steps[-1].agent)
 

@@ -15,9 +15,9 @@ import yaml
 from tracegym.app.report import wording
 from tracegym.app.transcript import passages
 from tracegym.app.viewer.assets import PLOTLY_STYLE, STATIC, allowing, plotly_script
-from tracegym.app.viewer.curves import charts_of
+from tracegym.app.viewer.charts import charts_of
 from tracegym.app.viewer.evaluations import marks_on, paired
-from tracegym.app.viewer.groups import runs_in
+from tracegym.app.viewer.groups import training_runs
 from tracegym.app.viewer.source import Source
 from tracegym.core.errors import TracegymError, printable, warn
 from tracegym.core.system.files import write_whole
@@ -52,7 +52,7 @@ def _page(report: Report, recipe: dict[str, Any], command: str, benchmark: str) 
         sharing.settings(settings)
     censor = Censor([*sharing.withheld, ("folder", str(Path(report.folder).absolute()))])
     with closing(Source(Path(report.folder) / "traces.db")) as source:
-        latest = {run.training.trainer: run for run in runs_in(source)}
+        latest = {run.training.trainer: run for run in training_runs(source)}
         curves = [(run.title, charts_of(run)) for run in latest.values()]
         example = _example(report, source, censor)
     numbers = json.dumps(

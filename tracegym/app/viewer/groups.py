@@ -28,7 +28,7 @@ class TrainingRun(NamedTuple):
         return _TITLES.get(self.training.trainer, self.training.trainer)
 
 
-def runs_in(source: Source) -> list[TrainingRun]:
+def training_runs(source: Source) -> list[TrainingRun]:
     """Oldest first."""
     with source.reading() as store:
         found = trainings.read(store)
@@ -55,12 +55,14 @@ def find_run(runs: list[TrainingRun], key: str | None) -> TrainingRun:
 
 def find_group(source: Source, id: str) -> tuple[TrainingRun, list[Rollout]] | None:
     """The group of which this trajectory is a rollout."""
-    everything = ((run, group) for run in runs_in(source) for step in run.groups.values() for group in step)
+    everything = (
+        (run, group) for run in training_runs(source) for step in run.groups.values() for group in step
+    )
     return next((each for each in everything if any(rollout.id == id for rollout in each[1])), None)
 
 
 def listed(source: Source, key: str | None, step: int | None) -> dict[str, Any]:
-    if not (runs := [each for each in runs_in(source) if each.groups]):
+    if not (runs := [each for each in training_runs(source) if each.groups]):
         return {"runs": []}
     run = find_run(runs, key)
     if step is not None and step not in run.groups:

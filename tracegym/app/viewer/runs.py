@@ -5,9 +5,9 @@ import shlex
 from contextlib import suppress
 from typing import Any
 
-from tracegym.app.viewer.curves import charts_of
+from tracegym.app.viewer.charts import charts_of
 from tracegym.app.viewer.evaluations import Evaluations
-from tracegym.app.viewer.groups import TrainingRun, find_run, runs_in
+from tracegym.app.viewer.groups import TrainingRun, find_run, training_runs
 from tracegym.app.viewer.source import Source, relative_path
 from tracegym.trainers.grpo.health import symptoms
 
@@ -22,7 +22,7 @@ _MEANINGS = {
 def overview(source: Source, evaluations: Evaluations) -> dict[str, Any]:
     with source.reading() as store:
         stats = store.stats()
-    runs = runs_in(source)
+    runs = training_runs(source)
     return {
         "store": relative_path(source.path),
         "store_argument": shlex.quote(relative_path(source.path)),
@@ -38,7 +38,7 @@ def overview(source: Source, evaluations: Evaluations) -> dict[str, Any]:
 
 
 def details(source: Source, key: str | None) -> dict[str, Any]:
-    run = find_run(runs_in(source), key)
+    run = find_run(training_runs(source), key)
     return _head(run) | {
         "charts": charts_of(run),
         "warnings": _warnings_of(run),

@@ -27,7 +27,7 @@ from tracegym.app.viewer.tokens import Tokenizers
 from tracegym.core.errors import InputError, TracegymError
 from tracegym.core.noun import Settings
 from tracegym.core.wire import error_body
-from tracegym.recorders.sqlite.browsing import Filters
+from tracegym.recorders.sqlite.search import Filters
 
 PAGES = ("", "run", "trajectories", "transcript", "tokens", "groups", "group", "compare")
 _MOST_BYTES = 1 << 20

@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 
 from tracegym.core.errors import InputError
 from tracegym.core.trajectory import Trajectory
-from tracegym.recorders import opening
-from tracegym.recorders.sources import open_source
-from tracegym.recorders.sqlite import browsing
-from tracegym.recorders.sqlite.database import Database, not_writable
+from tracegym.recorders import paths
+from tracegym.recorders.sqlite import search
+from tracegym.recorders.sqlite.connection import Database, not_writable
 from tracegym.recorders.sqlite.reader import StoreReader
 from tracegym.recorders.sqlite.rows import from_column, to_column
 from tracegym.recorders.sqlite.store import Store
+from tracegym.recorders.traces import open_read_only
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class Source:
                 raise InputError(f"Cannot view a {kind}. Give the path of a store or a JSONL trace.")
             store = path
         inside = Path(store).expanduser() / "traces.db"
-        with closing(open_source(inside if os.path.isfile(inside) else store)) as traces:  # noqa: PTH113
+        with closing(open_read_only(inside if os.path.isfile(inside) else store)) as traces:  # noqa: PTH113
             self.path, self.folder = traces.path, traces.path.parent
             self._scratch = None if isinstance(traces, StoreReader) else tempfile.TemporaryDirectory()
         self._copied: object = None
@@ -55,7 +55,7 @@ class Source:
         if self._scratch:
             command = f"tracegym traces merge {shlex.quote(str(self.path))} --store NEW.db"
             return f"A JSONL trace takes no labels. Make a store of it with `{command}`, and view that."
-        return None if opening.writable(self.path) else str(not_writable(self.path))
+        return None if paths.writable(self.path) else str(not_writable(self.path))
 
     def trajectory(self, key: str) -> Trajectory:
         with self.reading() as store:
@@ -64,7 +64,7 @@ class Source:
     def cached(self, name: str, compute: Callable[[StoreReader], T]) -> T:
         """Computed again only when the store's runs have changed."""
         with self.reading() as store:
-            revision, kept = browsing.revision(store), self._cache.get(name)
+            revision, kept = search.revision(store), self._cache.get(name)
             if kept is None or kept[0] != revision:
                 kept = self._cache[name] = revision, compute(store)
         value: T = kept[1]
@@ -76,7 +76,7 @@ class Source:
 
     def _copy(self, folder: Path) -> Path:
         with self._lock:
-            file = opening.locate(self.path, create=False).stat()
+            file = paths.locate(self.path, create=False).stat()
             if self._copied != (now := (file.st_mtime_ns, file.st_size)):
                 with Store(folder / "copy.db") as copy:
                     copy.merge(self.path)

@@ -8,23 +8,23 @@ from tracegym.core.settings import SFTSettings
 from tracegym.core.splits import is_left_out
 from tracegym.core.trajectory import Trajectory
 from tracegym.recorders.catalogue import catalogue_of
-from tracegym.recorders.sqlite import browsing, trainings
+from tracegym.recorders.sqlite import search, trainings
 from tracegym.recorders.sqlite.labels import choices_without
-from tracegym.trainers.sft.selection import Choice
+from tracegym.trainers.sft.selection import Selection
 
 _PREVIEW = 160
 
 
-def listed(source: Source, filters: browsing.Filters) -> dict[str, Any]:
+def listed(source: Source, filters: search.Filters) -> dict[str, Any]:
     with source.reading() as store:
-        page = browsing.page(store, filters)
+        page = search.page(store, filters)
         empty = not page.total and not len(store)
     lines = [head_of(run) | {"turns": turns, "match": match} for run, turns, match in page.lines]
-    return page._asdict() | {"lines": lines, "empty": empty, "page": browsing.PAGE}
+    return page._asdict() | {"lines": lines, "empty": empty, "page": search.PAGE}
 
 
 def choices(source: Source) -> dict[str, list[str]]:
-    return source.cached("choices", browsing.choices)
+    return source.cached("choices", search.choices)
 
 
 def head_of(run: Trajectory) -> dict[str, Any]:
@@ -93,8 +93,8 @@ def selection(source: Source, key: str) -> dict[str, Any]:
         name = f"choice {settings.model_dump_json()}"
         choice = source.cached(
             name,
-            lambda store: Choice(catalogue_of(store).outlines(), settings, verified=store.has_verifier()),
+            lambda store: Selection(catalogue_of(store).outlines(), settings, verified=store.has_verifier()),
         )
     else:
-        choice = Choice([run], settings)
+        choice = Selection([run], settings)
     return {"why_not": choice.why_not(run), "settings_of_last_sft": used}

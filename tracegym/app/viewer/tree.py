@@ -11,7 +11,7 @@ from tracegym.app.viewer.trajectories import head_of
 from tracegym.core.errors import InputError
 from tracegym.core.trajectory import Trajectory
 from tracegym.engine.tree.trie import shared_length
-from tracegym.trainers.advantages import advantages, rewarded
+from tracegym.trainers.grpo.advantages import advantages, rewarded
 
 
 @dataclass

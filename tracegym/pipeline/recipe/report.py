@@ -6,7 +6,7 @@ from typing import Self
 
 from tracegym.core.noun import Noun
 from tracegym.evaluation.results import Evaluation
-from tracegym.evaluation.statistics import Outcome, Tries, by_task, sign_flip_p_value
+from tracegym.evaluation.statistics import Attempts, Outcome, by_task, sign_flip_p_value
 
 
 class StageResult(Evaluation):
@@ -45,6 +45,6 @@ def view_command(folder: Path) -> str:
     return f"tracegym view --store {shlex.quote(str(folder / 'traces.db'))}"
 
 
-def _tasks(evaluation: Evaluation) -> dict[str, Tries]:
+def _tasks(evaluation: Evaluation) -> dict[str, Attempts]:
     outcomes = [Outcome.model_validate(each, from_attributes=True) for each in evaluation.results]
     return {each.first.task: each for each in by_task(outcomes, evaluation.attempts) if each.scored}

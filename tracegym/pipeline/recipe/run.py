@@ -31,9 +31,9 @@ from tracegym.pipeline.recipe.settings import Recipe, locating_faults
 from tracegym.pipeline.resuming import hash_of_model, hash_of_tasks
 from tracegym.pipeline.sft import train_sft
 from tracegym.pipeline.tracking import open_trackers
-from tracegym.recorders.sources import open_source
-from tracegym.recorders.sqlite import metrics
+from tracegym.recorders.sqlite import trainings
 from tracegym.recorders.sqlite.store import Store
+from tracegym.recorders.traces import open_read_only
 
 #: Tasks that are looked at in an endless split.
 _SAMPLE = 200
@@ -161,7 +161,7 @@ class _Stages:
 
     def _step(self, trainer: str, step: int, values: Mapping[str, float]) -> None:
         if self._stage == "sft":  # the others write their own beside their rollouts
-            metrics.write(self._metrics, trainer, step, values)
+            trainings.write_metrics(self._metrics, trainer, step, values)
         self._track(trainer, step, values)
         self._folder.charge(self._stage)
 
@@ -225,7 +225,7 @@ def _measured_with(recipe: Recipe, benchmark: Benchmark, test: Episodes) -> dict
 def _trained_on(recipe: Recipe, benchmark: Benchmark, used: Mapping[str, list[Task]]) -> dict[str, str]:
     hashes = {"The train split": hash_of_tasks(benchmark, used.get("train", []))}
     if recipe.sft and (store := recipe.sft.store):
-        with suppress(InputError), open_source(store) as traces:  # it may be gone once SFT is done
+        with suppress(InputError), open_read_only(store) as traces:  # it may be gone once SFT is done
             hashes["SFT's store"] = value_hash([(run.id, run.outcome) for run in traces.summaries()])
     return hashes
 

@@ -22,7 +22,7 @@ from tracegym.recorders.formats.conversion.to_trajectory import (
     unfold,
     usage_of,
 )
-from tracegym.recorders.packing import inline, pack, pack_head
+from tracegym.recorders.serialization import inline, pack, pack_head
 
 _ROLES = {"system": "system", "user": "user", "agent": "assistant"}
 #: The first with embedded sub-agents.

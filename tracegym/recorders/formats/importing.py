@@ -16,17 +16,17 @@ from tracegym.core.noun import Noun
 from tracegym.core.splits import is_left_out
 from tracegym.core.system.progress import note
 from tracegym.core.trajectory import Trajectory
-from tracegym.recorders import opening
+from tracegym.recorders import paths
 from tracegym.recorders.formats import files
 from tracegym.recorders.formats.conversion.json_values import digest, kind, reason
 from tracegym.recorders.formats.conversion.to_trajectory import prompt_of, task_of
 from tracegym.recorders.formats.files.results import Bad, Found, Reading
 from tracegym.recorders.redaction.placeholders import Key
-from tracegym.recorders.sqlite import erasing, exclusions, schema
-from tracegym.recorders.sqlite.database import Database
+from tracegym.recorders.sqlite import deleting, schema
+from tracegym.recorders.sqlite.connection import Database
 from tracegym.recorders.sqlite.merging import Change, Copy, DivergedError, merge_one
 from tracegym.recorders.sqlite.reader import StoreReader
-from tracegym.recorders.sqlite.rows import Rows, from_column, to_column
+from tracegym.recorders.sqlite.rows import Exclusion, Rows, from_column, take_exclusion, to_column, untagged
 
 _TABLES = (
     # Where each staged run came from, and how it is compared with another of its id.
@@ -309,7 +309,7 @@ class Import:
 
 class TargetStore(StoreReader):
     def __init__(self, path: Path) -> None:
-        super().__init__(Database(opening.locate(path, create=True), create=True))
+        super().__init__(Database(paths.locate(path, create=True), create=True))
 
     @contextmanager
     def writing(self) -> Iterator[tuple[sqlite3.Connection, list[str]]]:
@@ -331,15 +331,15 @@ def _transfer(
             if rule == _CONTENT:
                 return "unchanged"
             return _settle(store, staged.read().model_copy(update={"id": id}), rule, gone)
-    if any(erasing.was_deleted(store, id) for id in ids):
+    if any(deleting.was_deleted(store, id) for id in ids):
         return "deleted"
     # The rows are copied as they are, which keeps the store's writers waiting least.
     row = staging.execute(f"SELECT {_COLUMNS} FROM trajectories WHERE number = ?", [staged.number]).fetchone()
     marks = ", ".join("?" * len(row))
     number = store.execute(f"INSERT INTO trajectories ({_COLUMNS}) VALUES ({marks})", row).lastrowid
     if number and (choice := staged.exclusion()):
-        exclusions.take(store, number, choice)
-    shared = erasing.references(row[-1])
+        take_exclusion(store, number, choice)
+    shared = deleting.references(row[-1])
     for table, columns in (
         ("steps", "position, body"),
         ("tool_results", "position, body"),
@@ -349,7 +349,7 @@ def _transfer(
             f"SELECT {columns} FROM {table} WHERE trajectory = ?", [staged.number]
         ).fetchall()
         store.executemany(f"INSERT INTO {table} (trajectory, {columns}) VALUES ({number}, ?, ?)", rows)
-        shared += [digest for _, body in rows for digest in erasing.references(body or "")]
+        shared += [digest for _, body in rows for digest in deleting.references(body or "")]
     for key in dict.fromkeys(shared):
         text = staging.execute("SELECT digest, body FROM shared WHERE digest = ?", [key])
         store.executemany("INSERT OR IGNORE INTO shared VALUES (?, ?)", text)
@@ -367,14 +367,14 @@ def _settle(connection: sqlite3.Connection, run: Trajectory, rule: str, gone: li
     change = _settle_known(connection, rows, _with_marks_of(head, run), rule, gone)
     # A file does not say when the run was left out, so any choice that was made in this store is later.
     newly = is_left_out(run.tags) and not is_left_out(head.tags)
-    marked = newly and exclusions.take(connection, rows.number, exclusions.Exclusion(0.0, left_out=True))
+    marked = newly and take_exclusion(connection, rows.number, Exclusion(0.0, left_out=True))
     return "updated" if marked else change
 
 
 def _with_marks_of(ours: Trajectory, run: Trajectory) -> Trajectory:
     """An export may have added a side, or the tag of a run that is left out. Neither makes another run."""
     task = run.task and run.task.model_copy(update={"side": (ours.task or run.task).side})
-    same = exclusions.untagged(run.tags) == exclusions.untagged(ours.tags)
+    same = untagged(run.tags) == untagged(ours.tags)
     return run.model_copy(update={"task": task, "tags": ours.tags if same else run.tags})
 
 

@@ -6,15 +6,15 @@ from typing import Any
 
 from tracegym.core.formats import Lose, Piece, Record
 from tracegym.core.trajectory import Step, Trajectory
-from tracegym.recorders import exact
+from tracegym.recorders import tagged_json
 from tracegym.recorders.events import VERSION, Event, TrajectoryBuilder, event_of
-from tracegym.recorders.packing import StepPacker, inline, pack, pack_head, unpack_step
+from tracegym.recorders.serialization import StepPacker, inline, pack, pack_head, unpack_step
 
 
 def _event(record: Record) -> Event:
     if isinstance(version := record.get("tracegym"), int) and version > VERSION:
         raise ValueError(f"it has format version {version}, and this tracegym knows up to {VERSION}")
-    return event_of(exact.loads(json.dumps(record)))
+    return event_of(tagged_json.loads(json.dumps(record)))
 
 
 class Native:
@@ -42,7 +42,7 @@ class Native:
     def write(self, trajectory: Trajectory, lose: Lose) -> Iterator[Record]:
         def line(event: str, data: Record, **more: Any) -> Record:
             whole = {"tracegym": VERSION, "event": event, "id": trajectory.id, **more, "data": data}
-            tagged: Record = json.loads(exact.dumps(whole))
+            tagged: Record = json.loads(tagged_json.dumps(whole))
             return tagged
 
         unknown_yet = dict.fromkeys(("answer", "error", "score", "ended_at")) | {"status": "running"}

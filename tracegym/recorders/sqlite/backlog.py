@@ -16,13 +16,29 @@ from pathlib import Path
 
 from tracegym.core.errors import InputError, TracegymError, describe, warn
 from tracegym.core.trajectory import Step, ToolResult, Trajectory
-from tracegym.recorders import drafts, opening
-from tracegym.recorders.events import Event, append_event, append_lines, gather, malformed, read_events
-from tracegym.recorders.forks import RECORDING_TIMEOUT, locked_sidecar
-from tracegym.recorders.packing import MALFORMED, StepPacker, fault, inline, pack, pack_head, sources
-from tracegym.recorders.sqlite import erasing
-from tracegym.recorders.sqlite.database import Database, LockedError, damaged
-from tracegym.recorders.sqlite.pauses import paused_at, resumed
+from tracegym.recorders import drafts, paths
+from tracegym.recorders.events import (
+    Event,
+    append_event,
+    append_lines,
+    gather,
+    malformed,
+    paused_at,
+    read_events,
+    resumed,
+)
+from tracegym.recorders.locking import RECORDING_TIMEOUT, locked_sidecar
+from tracegym.recorders.serialization import (
+    MALFORMED,
+    StepPacker,
+    copied_steps,
+    fault,
+    inline,
+    pack,
+    pack_head,
+)
+from tracegym.recorders.sqlite import deleting
+from tracegym.recorders.sqlite.connection import Database, LockedError, damaged
 from tracegym.recorders.sqlite.rows import Rows, from_column, resumed_by, to_column
 
 # This much is written in a moment. More is left to a thread.
@@ -174,7 +190,7 @@ class Backlog:
 
     def _write_later(self) -> None:
         waiter = _waiters.get(self._store)
-        if not (waiter and waiter.is_alive()) and self.size() and opening.writable(self._store):
+        if not (waiter and waiter.is_alive()) and self.size() and paths.writable(self._store):
             # A daemon, so that the program can end. Whoever opens the store next goes on with it.
             waiter = threading.Thread(target=_wait, args=[self._store], name="tracegym-backlog", daemon=True)
             _waiters[self._store] = waiter
@@ -212,8 +228,8 @@ def _pause_in(event: Event) -> tuple[str, str] | None:
 def _apply(connection: sqlite3.Connection, event: Event) -> None:
     rows = Rows(connection, event.id)
     if event.event == "start" and event.writer:
-        erasing.forget_deletion(connection, event.id)
-    elif rows.number is None and erasing.was_deleted(connection, event.id):
+        deleting.forget_deletion(connection, event.id)
+    elif rows.number is None and deleting.was_deleted(connection, event.id):
         return
     if event.index is not None:
         return _add_part(rows, event)
@@ -236,5 +252,7 @@ def _add_part(rows: Rows, event: Event) -> None:
     if event.event == "tool_result":
         if not rows.has("tool_results", event.index):
             rows.write_result(event.index, ToolResult.model_validate(event.data))
-    elif not rows.has("steps", event.index) and all(rows.has("steps", each) for each in sources(event.data)):
+    elif not rows.has("steps", event.index) and all(
+        rows.has("steps", each) for each in copied_steps(event.data)
+    ):
         rows.insert_step(event.index, event.data)

@@ -7,13 +7,12 @@ from typing import Literal, NamedTuple
 from tracegym.core.noun import Noun
 from tracegym.core.stored import Traces
 from tracegym.core.trajectory import Trajectory
-from tracegym.recorders import exact
-from tracegym.recorders.packing import StepPacker, inline, pack, pack_head
-from tracegym.recorders.sqlite import erasing
-from tracegym.recorders.sqlite.exclusions import Exclusion, take
-from tracegym.recorders.sqlite.pauses import paused_at
+from tracegym.recorders import tagged_json
+from tracegym.recorders.events import paused_at
+from tracegym.recorders.serialization import StepPacker, inline, pack, pack_head
+from tracegym.recorders.sqlite import deleting
 from tracegym.recorders.sqlite.reader import StoreReader
-from tracegym.recorders.sqlite.rows import Label, Rows
+from tracegym.recorders.sqlite.rows import Exclusion, Label, Rows, take_exclusion
 
 Change = Literal["added", "updated", "unchanged", "deleted"]
 _UNFINISHED = ("running", "paused", "interrupted")
@@ -68,13 +67,13 @@ def merge_one(connection: sqlite3.Connection, theirs: Copy, gone: list[str]) -> 
     """Raises DivergedError, with the reason, before anything is written."""
     rows = Rows(connection, theirs.run.id)
     change = _merge_run(connection, rows, theirs._replace(exclusion=None), gone)
-    taken = theirs.exclusion and rows.number and take(connection, rows.number, theirs.exclusion)
+    taken = theirs.exclusion and rows.number and take_exclusion(connection, rows.number, theirs.exclusion)
     return "updated" if taken and change == "unchanged" else change
 
 
 def _merge_run(connection: sqlite3.Connection, rows: Rows, theirs: Copy, gone: list[str]) -> Change:
     if rows.number is None:
-        if erasing.was_deleted(connection, theirs.run.id):
+        if deleting.was_deleted(connection, theirs.run.id):
             return "deleted"
         rows.write_whole(theirs.run)
         if theirs.label:
@@ -135,13 +134,13 @@ def _progress(run: Trajectory) -> tuple[float, ...]:
 def _steps(run: Trajectory) -> Iterator[str]:
     """As text, since `==` would trip on a NaN."""
     packer = StepPacker()
-    return (exact.dumps(packer.pack(index, step, inline)) for index, step in enumerate(run.steps))
+    return (tagged_json.dumps(packer.pack(index, step, inline)) for index, step in enumerate(run.steps))
 
 
 def _results(run: Trajectory) -> Iterator[str]:
-    return (exact.dumps(pack(result, inline)) for result in run.tool_results)
+    return (tagged_json.dumps(pack(result, inline)) for result in run.tool_results)
 
 
 def _ending(run: Trajectory) -> str:
     task = run.task and run.task.model_copy(update={"side": None})  # an export may have added it
-    return exact.dumps(pack_head(run.model_copy(update={"score": None, "task": task}), inline))
+    return tagged_json.dumps(pack_head(run.model_copy(update={"score": None, "task": task}), inline))

@@ -11,10 +11,10 @@ from typing import Any, Self
 
 from tracegym.core.errors import InputError, TracegymError, warn
 from tracegym.core.trajectory import Status, Trajectory
-from tracegym.recorders.packing import MALFORMED, fault
+from tracegym.recorders.serialization import MALFORMED, fault
 from tracegym.recorders.sqlite import schema, verifier
 from tracegym.recorders.sqlite.backlog import Backlog
-from tracegym.recorders.sqlite.database import Database, damaged
+from tracegym.recorders.sqlite.connection import Database, damaged
 from tracegym.recorders.sqlite.rows import Rows, from_column, to_column
 from tracegym.recorders.summary import Stats, Summary, add_up, check_filters, only_match
 

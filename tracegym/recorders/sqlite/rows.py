@@ -7,19 +7,48 @@ import time
 from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from tracegym.core.errors import InputError, warn
 from tracegym.core.splits import LEFT_OUT, TAG
 from tracegym.core.trajectory import Score, Step, ToolResult, Trajectory
-from tracegym.recorders import exact
-from tracegym.recorders.packing import Packed, StepPacker, inline, pack, pack_head, unpack_step
-from tracegym.recorders.sqlite import exclusions, verifier
-from tracegym.recorders.sqlite.pauses import paused_at
+from tracegym.recorders import tagged_json
+from tracegym.recorders.events import paused_at
+from tracegym.recorders.serialization import Packed, StepPacker, inline, pack, pack_head, unpack_step
+from tracegym.recorders.sqlite import schema, verifier
 
 Table = Literal["steps", "tool_results"]
 # A shorter value costs less than a reference to it.
 _WORTH_SHARING = 64
+
+
+class Exclusion(NamedTuple):
+    """A person's choice to leave a run out of training. Of two, the greater is the later."""
+
+    at: float
+    #: False takes an earlier choice back.
+    left_out: bool
+
+
+def read_exclusion(connection: sqlite3.Connection, number: int) -> Exclusion | None:
+    if not schema.has_table(connection, "exclusions"):
+        return None
+    query = "SELECT decided_at, left_out FROM exclusions WHERE trajectory = ?"
+    row = connection.execute(query, [number]).fetchone()
+    return Exclusion(row[0], bool(row[1])) if row else None
+
+
+def take_exclusion(connection: sqlite3.Connection, number: int, choice: Exclusion) -> bool:
+    """Keep the choice if it is later than the store's, and say whether it was."""
+    if (before := read_exclusion(connection, number)) and before >= choice:
+        return False
+    connection.execute("INSERT OR REPLACE INTO exclusions VALUES (?, ?, ?)", [number, *choice])
+    return True
+
+
+def untagged(tags: dict[str, str]) -> dict[str, str]:
+    """Without the tag that an exclusion reads as, which is there so that an export keeps it."""
+    return {name: value for name, value in tags.items() if (name, value) != (TAG, LEFT_OUT)}
 
 
 @dataclass(frozen=True)
@@ -62,11 +91,11 @@ class Label:
             "answer": self.answer,
             "answered_at": None if self.answered_at == self.at else self.answered_at,
         }
-        return exact.dumps({name: value for name, value in fields.items() if value is not None})
+        return tagged_json.dumps({name: value for name, value in fields.items() if value is not None})
 
     @classmethod
     def loads(cls, text: str, at: float | None) -> Self:
-        fields, at = exact.loads(text), at or 0.0
+        fields, at = tagged_json.loads(text), at or 0.0
         # Version 1 wrote null for a label that left no expected answer.
         answer = (fields["answer"] or "") if "answer" in fields else None
         return cls(fields.get("outcome"), answer, at, fields.get("answered_at", at))
@@ -87,7 +116,7 @@ class Rows:
 
     def insert_step(self, index: int, packed: Packed) -> None:
         calls = len(packed["output"].get("tool_calls") or [])
-        self._execute("INSERT INTO steps VALUES (?, ?, ?)", [self.number, index, exact.dumps(packed)])
+        self._execute("INSERT INTO steps VALUES (?, ?, ?)", [self.number, index, tagged_json.dumps(packed)])
         self._execute(
             "UPDATE trajectories SET model_turns = model_turns + 1, tool_calls = tool_calls + ? "
             "WHERE number = ?",
@@ -95,7 +124,7 @@ class Rows:
         )
 
     def write_result(self, index: int, result: ToolResult) -> None:
-        body = exact.dumps(pack(result, self._share))
+        body = tagged_json.dumps(pack(result, self._share))
         self._execute("INSERT INTO tool_results VALUES (?, ?, ?)", [self.number, index, body])
         update = "UPDATE trajectories SET tool_results = tool_results + 1 WHERE number = ?"
         self._execute(update, [self.number])
@@ -111,7 +140,7 @@ class Rows:
             "origin": trajectory.origin,
             "started_at": started if math.isfinite(started) else 0.0,
             "writer": writer,
-            "head": exact.dumps(head),
+            "head": tagged_json.dumps(head),
         }
         label = self.label() if self.number else None
         if label and score is not None and score != self.head().score:
@@ -155,8 +184,8 @@ class Rows:
     def leave_out(self, left_out: bool) -> None:
         """Later than the choice before it, even if that came from a machine with a fast clock."""
         assert self.number is not None
-        choice = exclusions.Exclusion(_now_after(self.exclusion()), left_out)
-        exclusions.take(self._connection, self.number, choice)
+        choice = Exclusion(_now_after(self.exclusion()), left_out)
+        take_exclusion(self._connection, self.number, choice)
 
     def end_pause(self) -> None:
         self._execute("UPDATE pauses SET key = NULL WHERE trajectory = ?", [self.number])
@@ -179,14 +208,12 @@ class Rows:
         if labelled:
             changes["score"] = self.score(own)
             if choice := self.exclusion():
-                changes["tags"] = (
-                    own.tags | {TAG: LEFT_OUT} if choice.left_out else exclusions.untagged(own.tags)
-                )
+                changes["tags"] = own.tags | {TAG: LEFT_OUT} if choice.left_out else untagged(own.tags)
         return own.model_copy(update=changes)
 
     def head(self) -> Trajectory:
         """As the run itself wrote it: with no label, steps or tool results."""
-        return Trajectory.model_validate(exact.loads(self._column("head"), self._fetch))
+        return Trajectory.model_validate(tagged_json.loads(self._column("head"), self._fetch))
 
     def status(self, gone: Collection[str]) -> str:
         status: str = self._column("status")
@@ -201,14 +228,14 @@ class Rows:
         text = self._column("label")
         return Label.loads(text, self._column("labelled_at")) if text else None
 
-    def exclusion(self) -> exclusions.Exclusion | None:
-        return None if self.number is None else exclusions.read_exclusion(self._connection, self.number)
+    def exclusion(self) -> Exclusion | None:
+        return None if self.number is None else read_exclusion(self._connection, self.number)
 
     def speakers(self) -> list[tuple[str, str]]:
         """Each agent and model that made a step. SQLite picks them out far faster than Python would."""
         query = """SELECT json_extract(body, '$.agent', '$.model') AS speaker FROM steps WHERE trajectory = ?
 GROUP BY speaker ORDER BY min(position)"""
-        pairs = [exact.loads(each, self._fetch) for (each,) in self._execute(query, [self.number])]
+        pairs = [tagged_json.loads(each, self._fetch) for (each,) in self._execute(query, [self.number])]
         return [(agent or "", model or "") for agent, model in pairs]
 
     def has(self, table: Table, index: int) -> bool:
@@ -248,7 +275,10 @@ GROUP BY speaker ORDER BY min(position)"""
     def _bodies(self, table: Table) -> list[tuple[int, Any]]:
         query = f"SELECT position, body FROM {table} WHERE trajectory = ? ORDER BY position"
         fetch = cache(self._fetch)
-        return [(at, exact.loads(body, fetch)) for at, body in self._execute(query, [self.number]).fetchall()]
+        return [
+            (at, tagged_json.loads(body, fetch))
+            for at, body in self._execute(query, [self.number]).fetchall()
+        ]
 
     def _missing(self, table: Table, count: int) -> list[int]:
         present = self._execute(f"SELECT position FROM {table} WHERE trajectory = ?", [self.number])
@@ -256,18 +286,18 @@ GROUP BY speaker ORDER BY min(position)"""
 
     def _share(self, value: Any) -> Any:
         """A long value is stored once for the whole store, under its digest."""
-        body = exact.dumps(value)
+        body = tagged_json.dumps(value)
         if len(body) < _WORTH_SHARING:
             return value
         digest = digest_of(body)
         self._execute("INSERT OR IGNORE INTO shared VALUES (?, ?)", [digest, body])
-        return exact.Shared(digest)
+        return tagged_json.Shared(digest)
 
     def _fetch(self, digest: str) -> Any:
         row = self._execute("SELECT body FROM shared WHERE digest = ?", [digest]).fetchone()
         if row is None or digest_of(row[0]) != digest:
             raise ValueError("some of its text is missing or altered")
-        return exact.loads(row[0])
+        return tagged_json.loads(row[0])
 
 
 def resumed_by(connection: sqlite3.Connection, key: str, besides: Container[str] = ()) -> str | None:
@@ -300,8 +330,8 @@ def _spelt(trajectory: Trajectory) -> str:
     packer = StepPacker()
     steps = [packer.pack(index, step, inline) for index, step in enumerate(trajectory.steps)]
     results = [pack(result, inline) for result in trajectory.tool_results]
-    return exact.dumps([pack_head(trajectory, inline), steps, results])
+    return tagged_json.dumps([pack_head(trajectory, inline), steps, results])
 
 
-def _now_after(earlier: Label | exclusions.Exclusion | None) -> float:
+def _now_after(earlier: Label | Exclusion | None) -> float:
     return max(time.time(), math.nextafter(earlier.at, math.inf) if earlier else 0.0)

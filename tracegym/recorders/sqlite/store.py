@@ -12,15 +12,15 @@ from pydantic import ValidationError
 from tracegym.core.errors import InputError, warn
 from tracegym.core.registry import registry
 from tracegym.core.trajectory import Step, ToolResult, Trajectory, given_score
-from tracegym.recorders import opening
+from tracegym.recorders import paths
 from tracegym.recorders.drafts import Draft, DraftFile
-from tracegym.recorders.forks import RECORDING_TIMEOUT
-from tracegym.recorders.packing import StepPacker, fault
-from tracegym.recorders.sqlite import erasing, labels
+from tracegym.recorders.events import paused_at, resumed
+from tracegym.recorders.locking import RECORDING_TIMEOUT
+from tracegym.recorders.serialization import StepPacker, fault
+from tracegym.recorders.sqlite import deleting, labels
 from tracegym.recorders.sqlite.backlog import Backlog
-from tracegym.recorders.sqlite.database import Database, LockedError, not_writable
+from tracegym.recorders.sqlite.connection import Database, LockedError, not_writable
 from tracegym.recorders.sqlite.merging import Conflict, DivergedError, Merged, copies, merge_one
-from tracegym.recorders.sqlite.pauses import paused_at, resumed
 from tracegym.recorders.sqlite.reader import IdResolver, StoreReader, mark_interrupted, writers
 from tracegym.recorders.sqlite.rows import Rows, Table, resumed_by, to_column
 
@@ -32,7 +32,7 @@ class Store(StoreReader):
     """
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
-        database = Database(opening.locate(path, create=create), create=create)
+        database = Database(paths.locate(path, create=create), create=create)
         self._backlog = Backlog(database)
         self._packers: dict[str, StepPacker] = {}
         #: For each run that was resumed here, when it had paused.
@@ -53,7 +53,7 @@ class Store(StoreReader):
                 with self._recording() as connection:
                     if not self._swept:
                         self._sweep(connection)
-                    erasing.forget_deletion(connection, id)
+                    deleting.forget_deletion(connection, id)
                     Rows(connection, id).write_head(trajectory, self._presence.enter(id))
             except LockedError:
                 self._backlog.start(trajectory)
@@ -90,7 +90,7 @@ class Store(StoreReader):
             try:
                 with self._recording(sync=True) as connection:
                     rows = Rows(connection, id)
-                    if rows.number is None and erasing.was_deleted(connection, id):
+                    if rows.number is None and deleting.was_deleted(connection, id):
                         warn(f"The run {id!r} was deleted from {self.path}, and stays so.")
                     else:
                         rows.write_end(trajectory)
@@ -118,7 +118,7 @@ class Store(StoreReader):
                 with self._database.transaction(wait=RECORDING_TIMEOUT) as connection:
                     if resumed_by(connection, to_column(key)) is None:
                         return None
-            if not opening.writable(self.path):
+            if not paths.writable(self.path):
                 raise not_writable(self.path)
             if (paused := self._backlog.claim(key)) is None:
                 return None
@@ -208,9 +208,9 @@ class Store(StoreReader):
                     raise InputError(
                         f"The run {id!r} is still being recorded. Let it end, or stop it, first."
                     )
-            erasing.remove(connection, doomed)
+            deleting.remove(connection, doomed)
             labels.learn(connection)  # the default verifier holds the labels that it learnt
-            repeated = erasing.tasks_with_rollouts_of(connection, doomed)
+            repeated = deleting.tasks_with_rollouts_of(connection, doomed)
         if repeated:
             warn(
                 "Runs that were made from the deleted ones on a store: benchmark still hold their prompts "
@@ -222,7 +222,7 @@ class Store(StoreReader):
     def scrub(self) -> None:
         """The last part of `delete`, for when that could not finish: clear the file of deleted text."""
         with self._database.between_transactions() as connection:
-            erasing.scrub(connection, self.path)
+            deleting.scrub(connection, self.path)
 
     def merge(self, *sources: str | os.PathLike[str]) -> Merged:
         """Take in the runs and labels of other stores and JSONL traces, which are only read.

@@ -11,13 +11,13 @@ from typing import Any, Literal, NamedTuple
 from tracegym.core.errors import TracegymError, warn
 from tracegym.core.noun import Noun
 from tracegym.core.settings import StepListener, TrainSettings
-from tracegym.recorders import exact, opening
-from tracegym.recorders.forks import Presence
-from tracegym.recorders.packing import MALFORMED
-from tracegym.recorders.sqlite import metrics, schema
-from tracegym.recorders.sqlite.database import Database
+from tracegym.recorders import paths, tagged_json
+from tracegym.recorders.locking import Presence
+from tracegym.recorders.serialization import MALFORMED
+from tracegym.recorders.sqlite import schema
+from tracegym.recorders.sqlite.connection import Database
 from tracegym.recorders.sqlite.reader import StoreReader, read_metrics
-from tracegym.recorders.sqlite.rows import from_column
+from tracegym.recorders.sqlite.rows import from_column, to_column
 
 #: Each try of a locked store waits for `BUSY_TIMEOUT`.
 _SECONDS_TO_NEXT_TRY = 600
@@ -61,7 +61,7 @@ def recorded(
     rewards: Mapping[str, float] | None = None,
 ) -> Iterator[StepListener]:
     """Note a training in a store that can be written, and give the listener that stores its metrics."""
-    if not (isinstance(store, StoreReader) and opening.writable(store.path)):
+    if not (isinstance(store, StoreReader) and paths.writable(store.path)):
         yield lambda *_: None
         return
     name = os.fspath(model).removeprefix("hf:")
@@ -152,7 +152,7 @@ def _begin(connection: sqlite3.Connection, presence: Presence, new: Training) ->
     elif old:
         history = read_metrics(connection).get(new.trainer, {})
         _write(connection, old.model_copy(update={"history": history}))
-        metrics.clear_metrics(connection, new.trainer)
+        clear_metrics(connection, new.trainer)
     _write(connection, new := new.model_copy(update=kept))
     return new
 
@@ -167,7 +167,7 @@ def _add_steps(
         own = own.model_copy(update={"history": own.history | dict(steps)})
     else:
         for step, values in steps:
-            metrics.put_metrics(connection, own.trainer, step, values)
+            put_metrics(connection, own.trainer, step, values)
     if alike or finished:
         _write(connection, own.model_copy(update={"status": "finished" if finished else own.status}))
 
@@ -176,9 +176,28 @@ def _stored(connection: sqlite3.Connection, first: int = 0) -> list[Training]:
     if not schema.has_table(connection, "trainings"):
         return []
     rows = connection.execute("SELECT body FROM trainings WHERE number >= ? ORDER BY number", [first])
-    return [Training.model_validate(exact.loads(body)) for (body,) in rows]
+    return [Training.model_validate(tagged_json.loads(body)) for (body,) in rows]
 
 
 def _write(connection: sqlite3.Connection, training: Training) -> None:
-    body = exact.dumps(training.model_dump(exclude_defaults=True))
+    body = tagged_json.dumps(training.model_dump(exclude_defaults=True))
     connection.execute("INSERT OR REPLACE INTO trainings VALUES (?, ?)", [training.number, body])
+
+
+def write_metrics(store: StoreReader, stage: str, step: int, metrics: Mapping[str, float]) -> None:
+    """A run that resumes does its last steps again, so this step and later ones are replaced."""
+    try:
+        with store._database.transaction(write=True) as connection:
+            put_metrics(connection, stage, step, metrics)
+    except TracegymError as error:  # no reason to lose the training
+        warn(f"Metrics cannot be stored: {error}")
+
+
+def put_metrics(connection: sqlite3.Connection, stage: str, step: int, metrics: Mapping[str, float]) -> None:
+    clear_metrics(connection, stage, step)
+    rows = [(to_column(stage), step, to_column(name), value) for name, value in metrics.items()]
+    connection.executemany("INSERT INTO metrics VALUES (?, ?, ?, ?)", rows)
+
+
+def clear_metrics(connection: sqlite3.Connection, stage: str, first: int = 0) -> None:
+    connection.execute("DELETE FROM metrics WHERE stage = ? AND step >= ?", [to_column(stage), first])

@@ -10,7 +10,7 @@ from tracegym.core.errors import InputError, describe
 from tracegym.core.system import threads
 from tracegym.core.trajectory import Task, Trajectory
 from tracegym.core.verifiers import FIELD, Matcher, load_verifier, outcome_of
-from tracegym.recorders import exact
+from tracegym.recorders import tagged_json
 from tracegym.recorders.sqlite import schema
 
 
@@ -48,7 +48,7 @@ def matcher(connection: sqlite3.Connection) -> Matcher:
 
 
 def save_matcher(connection: sqlite3.Connection, learnt: Matcher, labels: int) -> None:
-    body = exact.dumps([[*learnt.choices], [*learnt.rivals], learnt.field, sorted(learnt.remarks)])
+    body = tagged_json.dumps([[*learnt.choices], [*learnt.rivals], learnt.field, sorted(learnt.remarks)])
     connection.execute("UPDATE verifier SET matcher = ?, learnt_from = ?, given_since = 0", [body, labels])
 
 
@@ -76,7 +76,7 @@ def judge(connection: sqlite3.Connection, run: Trajectory, label: str) -> float:
 
 @lru_cache(maxsize=8)
 def _matcher(body: str) -> Matcher:
-    choices, rivals, field, remarks = exact.loads(body)
+    choices, rivals, field, remarks = tagged_json.loads(body)
     return Matcher(tuple(choices), tuple(rivals), field, frozenset(remarks))
 
 

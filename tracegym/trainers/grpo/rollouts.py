@@ -16,7 +16,7 @@ from tracegym.core.trajectory import Request, Step, Task, Trajectory
 from tracegym.rollouts.agent_function import AgentFunction
 from tracegym.rollouts.background import Background
 from tracegym.rollouts.runner import Runner
-from tracegym.trainers.advantages import Group, rewarded
+from tracegym.trainers.grpo.advantages import Group, rewarded
 from tracegym.trainers.policy import Policy
 
 #: Left to itself, overlap begins after this many steps in a row that idled for a third of their time,

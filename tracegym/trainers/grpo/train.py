@@ -18,8 +18,8 @@ from tracegym.core.settings import GRPOSettings
 from tracegym.core.specs import open_model
 from tracegym.core.trajectory import Task, Trajectory
 from tracegym.rollouts.runner import Runner
-from tracegym.trainers.advantages import Group, group_examples, rewarded, without_calls_before
 from tracegym.trainers.grpo import health
+from tracegym.trainers.grpo.advantages import Group, group_examples, rewarded, without_calls_before
 from tracegym.trainers.grpo.loss import backward
 from tracegym.trainers.grpo.rollouts import Rollouts, guided_groups
 from tracegym.trainers.journal import Journal

@@ -93,7 +93,7 @@ def cut(tree: Tree, parts: int) -> list[Tree]:
     return pieces
 
 
-class SharedPolicy(Policy):
+class DistributedPolicy(Policy):
     """A method that all ranks must join begins with `_on_all`, which makes the others call it too."""
 
     def __init__(self, model: HFModel, settings: TrainSettings, dtype: torch.dtype, ranks: Ranks) -> None:
@@ -236,7 +236,7 @@ def follow(ranks: Ranks) -> Any:
                 policy = None
                 gc.collect()  # hooks tie a network into cycles
                 release_resources()
-                policy = SharedPolicy.load_on(ranks, *arguments) if arguments else None
+                policy = DistributedPolicy.load_on(ranks, *arguments) if arguments else None
             else:
                 getattr(policy, method)(*arguments)
         except shards.Damaged:  # every rank is told, and rank 0 reports it

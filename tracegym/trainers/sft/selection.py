@@ -51,7 +51,7 @@ def _real(path: str | Path) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 - Path's raises on ~nobody
 
 
-class Choice:
+class Selection:
     """Made from all of a store's runs, oldest first, since a repeat takes the split of the run before it.
 
     `verified` says that the store has a verifier of the user's, whose word is final.

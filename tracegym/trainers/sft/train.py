@@ -26,7 +26,7 @@ from tracegym.trainers.journal import Journal
 from tracegym.trainers.network.loading import within_memory
 from tracegym.trainers.policy import Policy, check_finite
 from tracegym.trainers.sft.dataset import SFTDataset
-from tracegym.trainers.sft.survey import survey
+from tracegym.trainers.sft.preparation import prepare_dataset
 from tracegym.trainers.trees import Tree
 
 
@@ -40,7 +40,7 @@ def train(
     journal: Journal | None = None,
 ) -> Stage:
     """Teach the policy every step of the trajectories. The loss is the mean over a batch's reply tokens."""
-    dataset, report = survey(policy, trajectories, settings, why_not)
+    dataset, report = prepare_dataset(policy, trajectories, settings, why_not)
     note(report.text())
     dropped = {reason: amount.steps for reason, amount in dataset.known.dropped.items()}
     if not dataset.known.groups:

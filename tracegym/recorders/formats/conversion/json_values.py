@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from tracegym.core.errors import describe
 from tracegym.core.formats import Record
-from tracegym.recorders.packing import fault
+from tracegym.recorders.serialization import fault
 
 MOST_DEPTH = 128
 TOO_DEEP = f"it is nested more than {MOST_DEPTH} levels deep"

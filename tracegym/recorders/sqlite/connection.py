@@ -13,8 +13,8 @@ from pathlib import Path
 from tracegym.core.errors import InputError, TracegymError, warn
 from tracegym.core.system import locks
 from tracegym.core.system.files import owner_only
-from tracegym.recorders import opening
-from tracegym.recorders.forks import ForkSafe, Presence
+from tracegym.recorders import paths
+from tracegym.recorders.locking import ForkSafe, Presence
 from tracegym.recorders.sqlite import schema
 
 #: The seconds that a command waits for a locked store.
@@ -104,8 +104,8 @@ class Database(ForkSafe):
                 warn(f"{self.path} was removed or replaced while it was open, and is opened again.")
             self.disconnect()
         if self._connection is None:
-            path = opening.locate(self.path, create=self._create)
-            self._writable = not self._read_only and opening.writable(path)
+            path = paths.locate(self.path, create=self._create)
+            self._writable = not self._read_only and paths.writable(path)
             self._connection = _open(self.path, create=self._create, write=self._writable)
             self._opened = self._identity()
         if write and not self._writable:
@@ -151,7 +151,7 @@ def _open(path: Path, *, create: bool, write: bool) -> sqlite3.Connection:
     if write:
         looked = bool(size) and logged and _look_first(path)
         connection = _connect(path, "mode=rwc" if create else "mode=rw")
-    elif opening.writable(path) and not logged:
+    elif paths.writable(path) and not logged:
         # A writer may come at any time. Only this mode removes the log that reading makes.
         connection = _connect(path, "mode=rw")
     else:

@@ -25,7 +25,7 @@ _LONG_RUN_UPDATES = 50
 _FEW_TOKENS = 64
 
 
-def survey(
+def prepare_dataset(
     policy: Policy,
     trajectories: Iterable[Trajectory],
     settings: SFTSettings,

@@ -17,7 +17,7 @@ from tracegym.core.errors import describe, warn
 from tracegym.core.message import Message
 from tracegym.core.noun import Noun
 from tracegym.core.trajectory import Step, Trajectory
-from tracegym.recorders import exact
+from tracegym.recorders import tagged_json
 
 Packed = dict[str, Any]
 #: Given a value that other trajectories may hold too, returns it or an `exact.Shared` that stands for it.
@@ -39,10 +39,10 @@ def inline(value: Any) -> Any:
 
 def pack(noun: Noun, share: Share, **without: Any) -> Packed:
     """`without` gives an empty value for each field that the caller packs by itself."""
-    packed = exact.fields(_readable(noun, without))
+    packed = tagged_json.fields(_readable(noun, without))
     for name, value in packed.items():
         if name in _FREE_FORM:
-            value = exact.plain(value, f"{type(noun).__name__}.{name}")
+            value = tagged_json.plain(value, f"{type(noun).__name__}.{name}")
         elif isinstance(value, Noun):
             value = pack(value, share)
         elif name == "tool_calls":
@@ -120,7 +120,7 @@ class StepPacker:
         ids: list[int] = []
         if tokens := step.tokens:
             prompt = _pack_ids(base.ids if base else [], tokens.prompt, share)
-            packed["tokens"] = exact.fields(tokens) | {"prompt": prompt}
+            packed["tokens"] = tagged_json.fields(tokens) | {"prompt": prompt}
             ids = tokens.prompt + tokens.completion
         if base and 2 * _copied(found) > len(base.keys):
             self._bases = [other for other in self._bases if other is not base]
@@ -137,10 +137,10 @@ class StepPacker:
         return last.keys[:same] + [_key(message) for message in messages[same:]]
 
     def _closest(self, index: int, keys: list[tuple[Any, ...]]) -> tuple[_Base | None, list[Slice]]:
-        best, found = None, runs([], keys, 1)
+        best, found = None, diff([], keys, 1)
         for base in self._bases:
             if base.index < index:
-                attempt = runs(base.keys, keys, 1)
+                attempt = diff(base.keys, keys, 1)
                 if best is None or _copied(attempt) > _copied(found):
                     best, found = base, attempt
                 if _copied(found) >= max(len(keys) - 2, 2):
@@ -150,10 +150,10 @@ class StepPacker:
     def _once(self, index: int, name: str, value: Any, share: Share) -> Any:
         """The value, or the index of an earlier step that has it."""
         try:
-            text = exact.dumps(value)
+            text = tagged_json.dumps(value)
         except (TypeError, ValueError, RecursionError):
-            value = exact.plain(value, f"Step.{name}")
-            text = exact.dumps(value)
+            value = tagged_json.plain(value, f"Step.{name}")
+            text = tagged_json.dumps(value)
         first = self._first_with.setdefault(text, index)
         return first if first < index else share(value)
 
@@ -168,7 +168,7 @@ def _key(message: Message) -> tuple[Any, ...]:
         message.tool_call_id,
         message.name,
         [(call.id, call.name, call.arguments) for call in calls] if calls else None,
-        _ordered(exact.plain(attachments, "Message.attachments")) if attachments else None,
+        _ordered(tagged_json.plain(attachments, "Message.attachments")) if attachments else None,
     )
 
 
@@ -183,7 +183,7 @@ def _ordered(value: Any) -> Any:
 
 def _pack_ids(old: list[int], new: list[int], share: Share) -> list[Any]:
     pieces: list[Any] = []
-    for copied, start, stop in runs(old, new, _TOKEN_ANCHOR):
+    for copied, start, stop in diff(old, new, _TOKEN_ANCHOR):
         if copied:
             pieces.append([start, stop])
         else:
@@ -192,7 +192,7 @@ def _pack_ids(old: list[int], new: list[int], share: Share) -> list[Any]:
     return pieces
 
 
-def runs(old: list[Any], new: list[Any], anchor: int, *, as_read: bool = False) -> list[Slice]:
+def diff(old: list[Any], new: list[Any], anchor: int, *, as_read: bool = False) -> list[Slice]:
     """Slices that make `new` when joined. A copied slice has at least `anchor` items.
 
     One greedy pass, not a shortest diff: appending costs one comparison of the lists, and a history that
@@ -282,7 +282,7 @@ def _position(number: float) -> int:
     return int(number)
 
 
-def sources(packed: Mapping[str, Any]) -> set[int]:
+def copied_steps(packed: Mapping[str, Any]) -> set[int]:
     """The indexes of the steps that this one copies from."""
     names = ("base", "tools", "response_format")
     return {packed[name] for name in names if type(packed.get(name)) in (int, float)}

@@ -11,7 +11,7 @@ from io import FileIO
 from pathlib import Path
 
 from tracegym.core.system import locks
-from tracegym.recorders import opening
+from tracegym.recorders import paths
 
 #: The seconds that an agent which is being recorded waits for a locked file.
 RECORDING_TIMEOUT = 0.2
@@ -21,7 +21,7 @@ RECORDING_TIMEOUT = 0.2
 def locked_sidecar(store: Path, path: Path) -> Iterator[FileIO]:
     """A file beside the store, locked and open for appending. It is removed if it is left empty."""
     while True:
-        with opening.open_sidecar(store, path, "a+") as file:
+        with paths.open_sidecar(store, path, "a+") as file:
             locks.lock(file.fileno())
             removed = True  # by whoever had the lock before
             with suppress(FileNotFoundError):
@@ -54,7 +54,7 @@ class Presence:
         """The writer's name, to be kept with the run. Once a name has gone, it never comes back."""
         if self._file is None:
             self._writer = secrets.token_hex(8)
-            file = opening.open_sidecar(self._store, self._marker(self._writer), "x")
+            file = paths.open_sidecar(self._store, self._marker(self._writer), "x")
             locks.lock(file.fileno())
             self._file = file
         self._runs.add(run)

@@ -12,7 +12,7 @@ from pydantic import Field
 from tracegym.core.noun import Settings
 from tracegym.core.splits import LEFT_OUT, TAG
 from tracegym.core.trajectory import Status, Trajectory
-from tracegym.recorders import exact
+from tracegym.recorders import tagged_json
 from tracegym.recorders.sqlite import schema
 from tracegym.recorders.sqlite.reader import STATUS, StoreReader
 from tracegym.recorders.sqlite.rows import Rows, from_column
@@ -171,7 +171,9 @@ class Search:
             digest.encode()
             for digest, body in self._execute(query, [self._like])
             # Lists are token ids, tool schemas and attachments.
-            if body[0] != "[" and isinstance(text := exact.loads(body), str) and self._pattern.search(text)
+            if body[0] != "["
+            and isinstance(text := tagged_json.loads(body), str)
+            and self._pattern.search(text)
         }
 
     def narrow(self, numbers: list[int]) -> Iterator[int]:
@@ -195,7 +197,7 @@ class Search:
             query = f"SELECT CAST({text} AS BLOB) FROM {table} WHERE {column} = ? AND {text} IS NOT NULL"
             for (body,) in self._execute(query, [number]).fetchall():
                 if self._in_field[fields](self._fold(body)) or self._refers(body):
-                    texts = _texts(exact.loads(body.decode(errors="replace"), self._fetch), fields)
+                    texts = _texts(tagged_json.loads(body.decode(errors="replace"), self._fetch), fields)
                     if found := next(filter(None, map(self._within, texts)), None):
                         return found
         return None
@@ -207,7 +209,9 @@ class Search:
         """Only a value that has the phrase is read."""
         if digest.encode() not in self._shared:
             return None
-        return exact.loads(self._execute("SELECT body FROM shared WHERE digest = ?", [digest]).fetchone()[0])
+        return tagged_json.loads(
+            self._execute("SELECT body FROM shared WHERE digest = ?", [digest]).fetchone()[0]
+        )
 
     def _within(self, text: str) -> tuple[str, str, str] | None:
         if not (found := self._pattern.search(text)):

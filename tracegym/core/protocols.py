@@ -1,8 +1,9 @@
 """What each kind of plugin must do. A benchmark is a base class instead: see `benchmark`."""
 
+import copy
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, cast, runtime_checkable
+from typing import Any, Protocol, Self, cast, runtime_checkable
 
 from tracegym.core.benchmark import Benchmark, Environment
 from tracegym.core.episode import Sink
@@ -59,6 +60,12 @@ class Wrapper(Model):
 
     async def complete(self, request: Request) -> Step:
         return await self.inner.complete(request)
+
+    def within(self, context: int) -> Self:
+        changed = copy.copy(self)
+        if hasattr(self.inner, "within"):
+            changed.inner = self.inner.within(context)
+        return changed
 
 
 def as_model(model: BasicModel) -> Model:

@@ -1,7 +1,6 @@
 """From the options of every stage that runs an agent to a `Runner`."""
 
 import os
-import textwrap
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from itertools import islice
@@ -9,6 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainValidator, field_serializer, field_validator
 
+from tracegym.adapters.command import open_program
 from tracegym.core.benchmark import Benchmark, draw_tasks
 from tracegym.core.errors import InputError, about, warn
 from tracegym.core.noun import Settings
@@ -157,16 +157,7 @@ class SpendingSettings(Settings):
 
 
 def _open_agent(spec: str | Callable[..., Any]) -> Adapter | AgentFunction:
-    if not isinstance(spec, str) or not spec.startswith("cmd:"):
-        return open_agent(spec)
-    from tracegym.adapters.command import Program
-    from tracegym.adapters.command.process import Command
-    from tracegym.adapters.http import needing_extra
-
-    command = Command(spec.removeprefix("cmd:"))
-    with needing_extra("A cmd: agent"):
-        from tracegym.adapters.command.hosting import hosted
-    return Program(command, textwrap.shorten(spec, 120, placeholder=" ..."), host=hosted)
+    return open_program(spec) if isinstance(spec, str) and spec.startswith("cmd:") else open_agent(spec)
 
 
 class Setup:
@@ -216,8 +207,8 @@ class Setup:
             return
         if not isinstance(self.agent, AgentFunction):
             self.benchmark.recorded_tools(task)
-        elif check_fence := getattr(self.agent.function, "check_fence", None):
-            check_fence(Allowed(self._settings.allow_host))
+        else:
+            self.agent.check_fence(Allowed(self._settings.allow_host))
 
     def runner(self, model: Model, **fields: Any) -> Runner:
         """`fields` are the Runner's others."""
@@ -236,7 +227,7 @@ class Setup:
         if self._settings.ray is not None:
             from tracegym.pipeline.ray.driver import RayEpisodes
 
-            fields["elsewhere"] = RayEpisodes(self._settings.ray)
+            fields["executor"] = RayEpisodes(self._settings.ray)
         limits, concurrency = self._settings.limits, self._settings.concurrency
         return Runner(self.benchmark, model, agent, limits=limits, concurrency=concurrency, **fields)
 

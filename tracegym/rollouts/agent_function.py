@@ -25,7 +25,7 @@ from tracegym.core.system.threads import Worker
 from tracegym.core.trajectory import Step, Task, Trajectory
 from tracegym.rollouts.context import Context, running
 from tracegym.rollouts.dialogue import Dialogue
-from tracegym.rollouts.fence import Fence
+from tracegym.rollouts.fence import Allowed, Fence
 from tracegym.rollouts.guard import Guard, GuardedAdapter
 from tracegym.rollouts.interception import fenced, importing_agent
 from tracegym.rollouts.replay import replay_of
@@ -45,6 +45,9 @@ class AgentFunction:
     #: Makes it an error never to call the runner's model.
     training: bool = False
     usage: AgentUsage = field(default_factory=AgentUsage)
+
+    def check_fence(self, allowed: Allowed) -> None:
+        """Raises InputError if it cannot be held to this. A function can, since it runs in this process."""
 
     async def act(self, session: Session, tools: Sequence[Tool], benchmark: Benchmark, fence: Fence) -> str:
         """Run it as a task of its own, since it sets `current()`."""

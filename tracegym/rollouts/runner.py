@@ -51,7 +51,7 @@ class Runner:
     concurrency: int = 32
     tags: Mapping[str, str] = field(default_factory=dict)
     #: Left out, episodes run in this process.
-    elsewhere: Executor | None = None
+    executor: Executor | None = None
     allowed: Allowed = field(default_factory=Allowed)
     #: For how long, in all, training has kept the model from answering. No episode is charged for that.
     held_seconds: Callable[[], float] = float
@@ -70,8 +70,8 @@ class Runner:
 
         `run` takes the place of `self.run`, for a caller that delays or skips some of the episodes.
         """
-        if self.elsewhere is not None and (jobs := list(jobs)):
-            self.elsewhere.prepare(self, len(jobs))
+        if self.executor is not None and (jobs := list(jobs)):
+            self.executor.prepare(self, len(jobs))
         queue, finished = enumerate(jobs), dict[int, Trajectory]()
 
         async def work() -> None:
@@ -100,8 +100,8 @@ class Runner:
         """One episode. `on_end` sees it before the sink does, and returns what the sink is to have."""
         if on_end is not None:
             return await replace(self, sink=_OnEnd(self.sink, on_end)).run(task, seed)
-        if self.elsewhere is not None:
-            return await self.elsewhere.run(self, task, seed)
+        if self.executor is not None:
+            return await self.executor.run(self, task, seed)
         standing.set(None)  # only the agent is fenced, not the benchmark or the verifier
         episode = Episode(self.sink, task, origin=self.model.origin, tags=self.tags)
         worker = threads.Worker()

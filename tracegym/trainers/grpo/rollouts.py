@@ -39,7 +39,7 @@ class Rollouts(ExitStack):
             own_loop
             or settings.deterministic
             or policy.server_sleeps
-            or (runner.elsewhere and not policy.publish)
+            or (runner.executor and not policy.publish)
         )
         self._may_begin, self._idle_steps = settings.overlap == "auto" and not unsuited, 0
         self._background: Background | None = None
@@ -84,8 +84,8 @@ class Rollouts(ExitStack):
         self._background = self._background or self.enter_context(closing(Background(runner.concurrency)))
         if not self._policy.publish:
             runner = replace(runner, held_seconds=self._policy.model.held_seconds)
-        if runner.elsewhere is not None:
-            runner.elsewhere.prepare(runner, runner.concurrency)
+        if runner.executor is not None:
+            runner.executor.prepare(runner, runner.concurrency)
         self._running |= {self._background.start(runner, jobs): jobs[0][0] for jobs in new}
 
     def _first_to_end(self, runner: Runner) -> list[tuple[Task, list[Trajectory]]]:

@@ -1,1 +1,4 @@
-"""What users run: the public functions and the command line over them."""
+"""What users run: the command line, the gateway, the viewer, the report, and `record`, `load` and `run`.
+
+These are thin over the layers below. Only `tracegym` itself imports from here.
+"""

@@ -8,7 +8,7 @@ from tracegym.core.checkpoint import FILE, Checkpoint
 from tracegym.core.errors import InputError
 from tracegym.core.message import Message
 from tracegym.core.prompts import prompt_hash, replaced_prompts
-from tracegym.core.protocols import Model, Wrapper
+from tracegym.core.protocols import Model, ModelWrapper
 from tracegym.core.specs import ModelSpec, open_adapter, open_model
 from tracegym.core.system.progress import note
 from tracegym.core.trajectory import Request, Step
@@ -22,6 +22,9 @@ def load(model: ModelSpec, framework: str = "langchain") -> Any:
     """A checkpoint folder or any model spec, ready to pass to a "langchain", "autogen" or "strands" agent.
 
     A checkpoint has the temperature, reply limit and evolved prompt with which it was evaluated.
+
+    A Strands agent wraps a failure after its first turn in `EventLoopException`, and an AutoGen team wraps
+    every failure in `RuntimeError`.
     """
     return open_adapter(framework).model(open_deployed(model))
 
@@ -47,7 +50,7 @@ def _checkpoint_folder(source: str) -> Path | None:
         return None
 
 
-class _AsEvaluated(Wrapper):
+class _AsEvaluated(ModelWrapper):
     """Fills in what a request leaves open."""
 
     def __init__(self, model: Model, folder: Path) -> None:

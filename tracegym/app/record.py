@@ -33,6 +33,10 @@ def record(agent: Agent, store: StoreSpecs = "traces.db", *, redact: bool | Sequ
     Swarm. With `store=None` its runs are kept only by the episode or recorded agent that they are part of.
     `store` may be a list. `redact=True` replaces secrets with placeholders; so does a list of patterns,
     together with whatever they match.
+
+    Recording an agent again adds a store and doubles nothing. A recorded subgraph or member whose parent
+    is not recorded gives a trajectory at each call. `copy.deepcopy` of a recorded AutoGen agent is
+    recorded too, but `copy.copy` still runs the original.
     """
     if isinstance(agent, type):
         raise InputError(f"Cannot record the class {agent.__name__}. Pass an agent made from it.")
@@ -59,6 +63,9 @@ def episode(
     It is written to `store`, and to the store of each recorded agent that runs in it. If the first of them
     resumes a paused run, the episode is that run's trajectory, and has its id from then on.
     `redact` is as for `record`, and holds for all those stores.
+
+    Its answer is the last that a run gave, and its status that of the last run to end. A run that is still
+    going when the block ends makes it `interrupted`. An episode inside another is a trajectory of its own.
     """
     _check(store)
     if task == "" or not isinstance(task, Task | str | int | None):

@@ -1,1 +1,33 @@
-"""Nouns, Protocols, the plugin registry and the episode runner. Imports nothing else of tracegym."""
+"""What every other package builds on: the nouns, the Protocols of plugins, and the registry that finds them.
+
+Start at `trajectory` for the data, `protocols` and `benchmark` for what a plugin must do, and `episode` for
+how a run is recorded. It imports nothing else of tracegym, and no torch.
+"""
+
+#: The modules that other packages may import.
+__all__ = [
+    "benchmark",
+    "chat",
+    "checkpoint",
+    "episode",
+    "errors",
+    "formats",
+    "hashing",
+    "hooks",
+    "message",
+    "noun",
+    "overlap",
+    "prompts",
+    "protocols",
+    "readers",
+    "registry",
+    "rewards",
+    "settings",
+    "specs",
+    "splits",
+    "stored",
+    "system",
+    "trajectory",
+    "verifiers",
+    "wire",
+]

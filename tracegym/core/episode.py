@@ -159,7 +159,7 @@ class EventRecorder(ABC):
         self.receive(EpisodeEnded(trajectory))
 
 
-class Wrapper:
+class RecorderWrapper:
     """A recorder that passes every run on to `recorder`, and so can do whatever that one can."""
 
     #: None while its store is not open.
@@ -170,10 +170,10 @@ def layers(recorder: Recorder | None) -> Iterator[Recorder]:
     """A recorder and each one that it wraps, down to the store's own."""
     while recorder is not None:
         yield recorder
-        recorder = recorder.recorder if isinstance(recorder, Wrapper) else None
+        recorder = recorder.recorder if isinstance(recorder, RecorderWrapper) else None
 
 
-class SafeRecorder(EventRecorder, Wrapper):
+class SafeRecorder(EventRecorder, RecorderWrapper):
     """Opens a store and writes to it. It warns of a failure, and never raises."""
 
     def __init__(self, store: StoreSpec, *, lazy: bool = False) -> None:

@@ -74,6 +74,9 @@ def overlap_of(
     """None if no stage remembers its tasks, and nothing else tells.
 
     With `redact`, a task is also found if a redacted copy of it was trained on.
+
+    A task with no fingerprint is known by its prompt. One that has a fingerprint is known by both if GRPO
+    trained on it, and by its prompt, id and split if SFT did, since a store has no fingerprints.
     """
     if not checkpoint.recipe:
         return None

@@ -49,7 +49,7 @@ class Model(BasicModel, Protocol):
         return self
 
 
-class Wrapper(Model):
+class ModelWrapper(Model):
     """Offers what the model inside it does. Subclass it to change one thing about any model."""
 
     def __init__(self, inner: BasicModel) -> None:
@@ -70,11 +70,11 @@ class Wrapper(Model):
 
 def as_model(model: BasicModel) -> Model:
     """The model itself if it subclasses `Model`, and otherwise with the defaults filled in."""
-    return cast(Model, model) if Model in type(model).__mro__ else Wrapper(model)
+    return cast(Model, model) if Model in type(model).__mro__ else ModelWrapper(model)
 
 
 def unwrapped(model: BasicModel) -> BasicModel:
-    return unwrapped(model.inner) if isinstance(model, Wrapper) else model
+    return unwrapped(model.inner) if isinstance(model, ModelWrapper) else model
 
 
 @runtime_checkable

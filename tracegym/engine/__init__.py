@@ -4,3 +4,17 @@ The two models that others use are `sampler.model.HFModel` and `vllm.model.VLLMM
 `tree`, `networks` and the fast layers. `tree.trie`, `dimensions`, `vllm.settings` and `vllm.checks` can
 be imported without torch.
 """
+
+#: The modules that other packages may import.
+__all__ = [
+    "constraints",
+    "dimensions",
+    "linear",
+    "networks",
+    "resources",
+    "rounding",
+    "sampler",
+    "tokens",
+    "tree",
+    "vllm",
+]

@@ -3,3 +3,16 @@
 `results.Evaluation` sums up one run, and `comparison.Comparison` holds two against each other. Nothing here
 runs an episode.
 """
+
+#: The modules that other packages may import.
+__all__ = [
+    "agreement",
+    "caveats",
+    "comparison",
+    "confusion",
+    "outcome_sheets",
+    "provenance",
+    "results",
+    "sharing",
+    "statistics",
+]

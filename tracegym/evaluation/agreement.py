@@ -5,11 +5,11 @@ from itertools import dropwhile
 
 from tracegym.core.errors import InfraError, LimitError, describe
 from tracegym.core.message import Message, ToolSchema, canonical, parsed
-from tracegym.core.protocols import BasicModel, Wrapper, as_model
+from tracegym.core.protocols import BasicModel, ModelWrapper, as_model
 from tracegym.core.trajectory import Reply, Request, Step
 
 
-class Paired(Wrapper):
+class Paired(ModelWrapper):
     """The agent gets the first model's reply. The second's is kept beside it, and is never acted on."""
 
     def __init__(self, first: BasicModel, second: BasicModel, prompt: str | None = None) -> None:

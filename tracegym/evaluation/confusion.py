@@ -15,7 +15,10 @@ _MOST_COLUMNS = 100
 
 
 class Commonest(Noun):
-    """Always giving the commonest label of these very tasks, which no other constant answer beats."""
+    """Always giving the commonest label of these very tasks, which no other constant answer beats.
+
+    It solves the tasks that have it as their label. A user's verifier is not asked.
+    """
 
     answer: str
     solved: int

@@ -32,7 +32,10 @@ class Pair(NamedTuple):
 
 
 class MarginTest(Noun):
-    """Whether the whole interval of B's rate minus A's is above -margin."""
+    """Whether the whole interval of B's rate minus A's is above -margin.
+
+    Each is a one-sided test at 2.5%.
+    """
 
     tasks: int
     difference: float

@@ -5,7 +5,7 @@ from typing import Any
 
 from tracegym.core.episode import StoreSpec
 from tracegym.core.errors import InputError
-from tracegym.core.protocols import Model, Wrapper
+from tracegym.core.protocols import Model, ModelWrapper
 from tracegym.core.specs import ModelSpec
 from tracegym.evaluation.results import Evaluation
 from tracegym.pipeline.episodes import EpisodeOptions, Episodes, Meter
@@ -21,7 +21,7 @@ class SynthOptions(EpisodeOptions):
     evolved_prompt: bool = False
 
 
-class _Synthetic(Wrapper):
+class _Synthetic(ModelWrapper):
     origin = "synthetic"
 
 

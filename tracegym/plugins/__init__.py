@@ -1,6 +1,12 @@
-"""Registers the built-in benchmarks, models, rewards and sandboxes."""
+"""The built-in benchmarks, models, rewards and sandboxes, which register here as any other plugin would.
+
+Others should get one from the registry, by its name.
+"""
 
 from tracegym.core.hooks import Lazy, Offers, hookimpl
+
+#: The modules that other packages may import.
+__all__ = ["models", "sandboxes"]
 
 
 @hookimpl

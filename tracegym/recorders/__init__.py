@@ -1,7 +1,7 @@
 """Where trajectories are kept, and how they are read again. This module registers the built-in recorders.
 
-Others may import `traces`, which opens a file of either kind, `catalogue`, `jsonl`, `sqlite`, `otel`,
-`redaction` and `formats`. The remaining modules are what those share, and import none of them.
+`sqlite` is the store and `jsonl` the trace file, and `traces` opens either. `formats` imports and exports
+other tools' files, and `redaction` keeps secrets out of all of them.
 """
 
 from typing import TYPE_CHECKING
@@ -10,6 +10,20 @@ from tracegym.core.hooks import Lazy, Offers, hookimpl
 
 if TYPE_CHECKING:
     from tracegym.core.stored import Traces
+
+#: The modules that other packages may import.
+__all__ = [
+    "catalogue",
+    "formats",
+    "jsonl",
+    "paths",
+    "redaction",
+    "serialization",
+    "solves",
+    "sqlite",
+    "summary",
+    "traces",
+]
 
 
 @hookimpl

@@ -56,7 +56,11 @@ class _SentRun:
 
 
 class OtelRecorder(ForkSafe):
-    """Sends to an OTLP/HTTP address, or without one to the app's own tracer provider."""
+    """Sends to an OTLP/HTTP address, or without one to the app's own tracer provider.
+
+    A paused run has a span for each part. Another process that resumes it sends the whole run again, as a
+    new trace with the same trajectory id.
+    """
 
     def __init__(self, address: str = "") -> None:
         super().__init__()

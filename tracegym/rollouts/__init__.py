@@ -5,3 +5,17 @@ limits, plays the `dialogue`, and leaves the result to `scoring`. The user's own
 with a `context`. The `guard` decides which of its tools the model may call, and the `fence` which servers
 and programs the code may reach. `spending` caps what the model calls cost.
 """
+
+#: The modules that other packages may import.
+__all__ = [
+    "agent_function",
+    "background",
+    "context",
+    "fence",
+    "guard",
+    "interception",
+    "runner",
+    "session",
+    "spending",
+    "usage",
+]

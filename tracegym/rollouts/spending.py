@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from tracegym.core.errors import InfraError, InputError, warn
-from tracegym.core.protocols import BasicModel, Wrapper, as_model
+from tracegym.core.protocols import BasicModel, ModelWrapper, as_model
 from tracegym.core.system.progress import note
 from tracegym.core.trajectory import Request, Step, Usage
 from tracegym.core.wire import write_message, write_request
@@ -94,7 +94,7 @@ class Budget:
         return self._dearest is not None and calls * self._dearest <= self._left
 
 
-class Metered(Wrapper):
+class Metered(ModelWrapper):
     """A model whose calls are charged to a budget."""
 
     def __init__(self, model: BasicModel, price: Price, budget: Budget) -> None:

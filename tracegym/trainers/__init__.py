@@ -7,6 +7,22 @@ over GPUs, and `export` writes it out.
 
 from tracegym.core.hooks import Lazy, Offers, hookimpl
 
+#: The modules that other packages may import.
+__all__ = [
+    "curriculum",
+    "data_report",
+    "evolve",
+    "examples",
+    "export",
+    "grpo",
+    "journal",
+    "network",
+    "parallel",
+    "policy",
+    "sft",
+    "trees",
+]
+
 
 @hookimpl
 def tracegym_trainers() -> Offers:

@@ -2,6 +2,9 @@
 
 Its result has one field for both the thinking and the text beside tool calls, and leaves out cached tokens.
 So the call that it makes of Anthropic's SDK is watched as well.
+
+AutoGen 0.7.5 always passes `temperature`, which anthropic 2.25 refuses, so that pair fails with or without
+tracegym.
 """
 
 from collections.abc import AsyncIterator

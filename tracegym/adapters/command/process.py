@@ -1,4 +1,8 @@
-"""Runs a command line once, with no shell, and with bounds on what it prints."""
+"""Runs a command line once, with no shell, and with bounds on what it prints.
+
+A host whose addresses change with every look-up may be blocked although its name is allowed. Allow its
+addresses too.
+"""
 
 import asyncio
 import errno

@@ -1,6 +1,9 @@
 """Keeps from the store what a `PIIMiddleware` keeps from the model or the user.
 
 Callbacks hear an input, a tool's result and a reply before the middleware has changed them.
+
+The rules of an agent in a node hold for the whole run, and those of an agent in a tool only for what runs
+inside tools.
 """
 
 import inspect

@@ -1,4 +1,7 @@
-"""Strands agents, graphs and swarms."""
+"""Strands agents, graphs and swarms.
+
+Strands recurses on each turn, so Python's recursion limit bounds a very long run.
+"""
 
 import asyncio
 import logging

@@ -2,6 +2,8 @@
 
 transformers' `parse_response` does not do here: it raises on a malformed call and discards the raw
 argument text, and TRL's templates for it end a call at a closing tag inside a JSON string.
+
+The XML syntaxes have no escapes, so they cannot carry a value that holds the opening tag of an argument.
 """
 
 import json

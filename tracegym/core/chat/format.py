@@ -101,7 +101,10 @@ class ChatFormat:
         return examples
 
     def parse(self, prompt: Sequence[int], completion: Sequence[int], tools: Sequence[ToolSchema]) -> Message:
-        """The message that was sampled. Nothing a model writes raises: what is not a valid call is text."""
+        """The message that was sampled. Nothing a model writes raises: what is not a valid call is text.
+
+        transformers' `parse_response` would raise on a malformed call, and lose its arguments' text.
+        """
         functions = [tool["function"] for tool in self._tools(tools)]
         signatures = {function["name"]: function["parameters"]["properties"] for function in functions}
         ids = list(takewhile(lambda id: id not in self.stop_ids, completion))

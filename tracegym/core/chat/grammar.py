@@ -1,4 +1,7 @@
-"""The replies that a forced `tool_choice` or a `response_format` allows, as a Lark grammar for llguidance."""
+"""The replies that a forced `tool_choice` or a `response_format` allows, as a Lark grammar for llguidance.
+
+Keys come in the schema's order.
+"""
 
 import json
 from collections.abc import Mapping, Sequence

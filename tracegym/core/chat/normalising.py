@@ -1,4 +1,8 @@
-"""Brings messages and tool schemas to one form, whichever framework sent them."""
+"""Brings messages and tool schemas to one form, whichever framework sent them.
+
+What a framework leaves out cannot be restored: Strands drops a dict's value type, AutoGen an enum's
+default, and LangChain's `parse_docstring` reflows the description.
+"""
 
 import inspect
 import json

@@ -1,4 +1,7 @@
-"""Locks on open files, which the operating system drops when their process ends, however it ends."""
+"""Locks on open files, which the operating system drops when their process ends, however it ends.
+
+The branch for Windows has not been tested.
+"""
 
 import os
 import sys

@@ -32,6 +32,9 @@ class HFModel(TokenModel):
 
     On CPU, an fp32 network's layers multiply in `cpu_dtype`. Sampling penalties are refused. On CUDA, a
     network that cannot branch turns cuDNN's attention off for the whole process.
+
+    It refuses sampling penalties, and holds a model with LongRoPE, such as Phi-3.5, to its original
+    context. On CUDA it turns cuDNN's attention off for the whole process.
     """
 
     #: There is no server to lose, so a reply that outlasts an episode is the policy's doing.

@@ -39,7 +39,11 @@ class SandboxLimits(Settings):
 
 
 class SupervisedSandbox(ABC):
-    """A command that passes a limit is ended, and its result says so. The episode goes on."""
+    """A command that passes a limit is ended, and its result says so. The episode goes on.
+
+    A command that calls `exec PROGRAM` or sets a trap on EXIT keeps its files, but not its variables or
+    its change of folder.
+    """
 
     def __init__(self, files: Mapping[str, bytes], **limits: float) -> None:
         self.limits = SandboxLimits(**limits)

@@ -1,4 +1,8 @@
-"""ShareGPT conversations, with tool calls as LLaMA-Factory, Hermes or Glaive write them."""
+"""ShareGPT conversations, with tool calls as LLaMA-Factory, Hermes or Glaive write them.
+
+Reasoning and calls are written as tags, so a reply whose own text has `<think>` or `<tool_call>` may come
+back changed.
+"""
 
 import ast
 import json

@@ -8,10 +8,10 @@ from typing import Any, Protocol, runtime_checkable
 from tracegym.core.episode import (
     Closable,
     Recorder,
+    RecorderWrapper,
     Redaction,
     Resumable,
     StoreSpec,
-    Wrapper,
     layers,
     open_recorder,
 )
@@ -64,7 +64,7 @@ class Labelling(Protocol):
     def score(self, task_or_trajectory_id: str, outcome: float | None, answer: str | None) -> int: ...
 
 
-class RedactingRecorder(Wrapper):
+class RedactingRecorder(RecorderWrapper):
     """Redacts all that goes to its store, by any method."""
 
     recorder: Recorder

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from tracegym.core.hashing import derive_seed
-from tracegym.core.protocols import Model, Wrapper
+from tracegym.core.protocols import Model, ModelWrapper
 from tracegym.core.settings import GRPOSettings
 from tracegym.core.system.progress import note
 from tracegym.core.trajectory import Request, Step, Task, Trajectory
@@ -125,7 +125,7 @@ def guided_groups(
     return [rewarded(rollouts[at : at + each], weights) for at in range(0, len(rollouts), each)]
 
 
-class _AfterPrefix(Wrapper):
+class _AfterPrefix(ModelWrapper):
     """Replays the teacher's first replies, which have no tokens and so no loss. Then the model goes on."""
 
     def __init__(self, model: Model, prefixes: Mapping[str, list[Step]]) -> None:

@@ -1,4 +1,7 @@
-"""Supervised fine-tuning on TRL's `SFTTrainer`, with each batch as prefix trees."""
+"""Supervised fine-tuning on TRL's `SFTTrainer`, with each batch as prefix trees.
+
+With several processes a loop of our own replaces TRL's, which would deal out rows and not tokens.
+"""
 
 import copy
 import hashlib

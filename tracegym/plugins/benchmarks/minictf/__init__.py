@@ -36,6 +36,7 @@ class MiniCTF(Benchmark):
         self._choice = choose(options)
 
     def tasks(self, split: str, seed: int) -> Iterator[Task]:
+        """A task's id, `split/seed/family/number`, fixes its prompt, files and flag under any options."""
         if split not in SPLITS:
             raise InputError(f"minictf has no split {split!r}. Choose from {', '.join(SPLITS)}.")
         families = self._choice.of(split)

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from tests.scripted import ScriptedModel, say
 from tracegym import InputError, TracegymWarning
 from tracegym.core.protocols import as_model
 from tracegym.pipeline.resuming import FOLDER
+from tracegym.plugins.models.expert import Expert
 
 APP = """
 import asyncio, os, random
@@ -247,3 +249,18 @@ def test_crashes_of_an_agent_that_could_not_start_are_not_kept(monkeypatch):
         evaluate(agent="app.py:agent", resume=True)
     monkeypatch.setenv("NEEDED", "heads")
     assert evaluate(agent="app.py:agent", resume=True)[0].rate == 1
+
+
+def test_a_store_behind_redaction_is_resumed_and_keeps_each_solve_once():
+    def collect(**options):
+        with closing(tracegym.redacted("s.db")) as store:
+            return tracegym.collect(
+                "minictf:basic", "expert", store=store, tasks=2, keep_solved=True, **options
+            )
+
+    assert [collect().stored, collect().stored] == [2, 0]
+    assert collect(resume=True).results == collect(resume=True).results
+
+
+def test_a_model_object_that_needs_the_benchmark_can_be_stored():
+    assert tracegym.collect("minictf:basic", Expert(), store="s.db", tasks=1).solved == 1

@@ -8,17 +8,9 @@ from typing import TypeVar
 
 from tracegym.adapters.recording.episodes import RecordedEpisode
 from tracegym.adapters.recording.runs import ending_of, in_rollout
-from tracegym.core.episode import (
-    Episode,
-    Recorder,
-    Redaction,
-    Sink,
-    StoreSpec,
-    StoreSpecs,
-    each_store,
-    open_episode,
-)
+from tracegym.core.episode import Episode, Redaction, Sink, StoreSpec, StoreSpecs, each_store, open_episode
 from tracegym.core.errors import InputError, warn
+from tracegym.core.protocols import Recorder
 from tracegym.core.registry import registry
 from tracegym.core.specs import open_adapter
 from tracegym.core.trajectory import Task

@@ -7,7 +7,7 @@ from pathlib import Path
 from tracegym.app.report import write_html
 from tracegym.core.readers.documents import Document
 from tracegym.core.system.progress import note
-from tracegym.pipeline.recipe.folder import unfinished_seed
+from tracegym.pipeline.recipe.folder import can_go_on
 from tracegym.pipeline.recipe.report import Report
 from tracegym.pipeline.recipe.run import run_recipe
 from tracegym.pipeline.recipe.settings import DEMO, Recipe, RecipeSpec, read_recipe
@@ -22,7 +22,8 @@ def run(recipe: RecipeSpec, out: str | os.PathLike[str] | None = None, seed: int
         path = Path(recipe).expanduser().resolve()
         name = path.parent.name if path.stem == "recipe" and path.parent.name else path.stem
     usual = Path("runs", name if seed is None else f"{name}-seed-{seed}")
-    return _run(*read_recipe(recipe), usual if out is None else out, seed, "tracegym run recipe.yaml")
+    recipe, document = read_recipe(recipe)
+    return _run(_seeded(recipe, seed), document, usual if out is None else out, "tracegym run recipe.yaml")
 
 
 @on_first_rank
@@ -31,19 +32,22 @@ def demo(out: str | os.PathLike[str] | None = None, seed: int = 0) -> Report:
 
     Without `out` it takes the first of runs/demo, runs/demo-2, ... that is free, or has this run unfinished.
     """
+    recipe, document = read_recipe(DEMO)
+    recipe = _seeded(recipe, seed)
     if out is None:
         names = (Path("runs/demo" if number == 1 else f"runs/demo-{number}") for number in count(1))
-        out = next(each for each in names if not each.exists() or unfinished_seed(each) == seed)
-    recipe, document = read_recipe(DEMO)
+        out = next(each for each in names if not each.exists() or can_go_on(each, recipe))
     note(f"Training {recipe.model} on made-up security puzzles, through a {recipe.agent} agent.")
-    return _run(recipe, document, out, seed, "tracegym demo")
+    return _run(recipe, document, out, "tracegym demo")
 
 
-def _run(
-    recipe: Recipe, document: Document | None, out: str | os.PathLike[str], seed: int | None, command: str
-) -> Report:
-    if seed is not None:
-        recipe = recipe.model_copy(update={"seed": Recipe(model="", benchmark="", seed=seed).seed})
+def _seeded(recipe: Recipe, seed: int | None) -> Recipe:
+    if seed is None:
+        return recipe
+    return recipe.model_copy(update={"seed": Recipe(model="", benchmark="", seed=seed).seed})
+
+
+def _run(recipe: Recipe, document: Document | None, out: str | os.PathLike[str], command: str) -> Report:
     report = run_recipe(recipe, document, Path(out).expanduser())
     given = {"model": recipe.model, "benchmark": recipe.benchmark} | recipe.model_dump(exclude_unset=True)
     write_html(report, given, f"{command} --seed {recipe.seed}", recipe.benchmark)

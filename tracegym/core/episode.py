@@ -18,27 +18,11 @@ from typing import Any, Protocol, TypeVar, cast, runtime_checkable
 
 from tracegym.core.errors import describe, warn
 from tracegym.core.message import Message
+from tracegym.core.protocols import Recorder
 from tracegym.core.registry import registry
 from tracegym.core.trajectory import Origin, Score, Status, Step, Task, ToolResult, Trajectory, given_score
 
 T = TypeVar("T")
-
-
-@runtime_checkable
-class Recorder(Protocol):
-    """Keeps an episode's events. Its plugin is a callable that takes a path.
-
-    Calls come from any thread, in order within one episode. `index` counts from 0.
-    """
-
-    def episode_start(self, trajectory: Trajectory) -> None: ...
-
-    def step(self, trajectory_id: str, index: int, step: Step) -> None: ...
-
-    def tool_result(self, trajectory_id: str, index: int, result: ToolResult) -> None: ...
-
-    def episode_end(self, trajectory: Trajectory) -> None:
-        """Given the whole trajectory. Called again if its score changes afterwards."""
 
 
 #: A path (`.jsonl` for JSON Lines, any other for SQLite), `recorder-name:path`, or a recorder.

@@ -6,11 +6,17 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self, cast, runtime_checkable
 
 from tracegym.core.benchmark import Benchmark, Environment
-from tracegym.core.episode import Sink
 from tracegym.core.errors import TracegymError
 from tracegym.core.message import ToolSchema
 from tracegym.core.noun import Noun
-from tracegym.core.trajectory import Origin, Request, Step, Trajectory, Usage
+from tracegym.core.trajectory import (
+    Origin,
+    Request,
+    Step,
+    ToolResult,
+    Trajectory,
+    Usage,
+)
 
 
 class BasicModel(Protocol):
@@ -74,7 +80,8 @@ def as_model(model: BasicModel) -> Model:
 
 
 def unwrapped(model: BasicModel) -> BasicModel:
-    return unwrapped(model.inner) if isinstance(model, ModelWrapper) else model
+    """The plugin's own object, where `as_model` has wrapped it."""
+    return model.inner if type(model) is ModelWrapper else model
 
 
 @runtime_checkable
@@ -82,6 +89,23 @@ class BenchmarkModel(Protocol):
     """A model plugin that is nothing without a benchmark, as the expert is."""
 
     def for_benchmark(self, benchmark: Benchmark) -> BasicModel: ...
+
+
+@runtime_checkable
+class Recorder(Protocol):
+    """Keeps an episode's events. Its plugin is a callable that takes a path.
+
+    Calls come from any thread, in order within one episode. `index` counts from 0.
+    """
+
+    def episode_start(self, trajectory: Trajectory) -> None: ...
+
+    def step(self, trajectory_id: str, index: int, step: Step) -> None: ...
+
+    def tool_result(self, trajectory_id: str, index: int, result: ToolResult) -> None: ...
+
+    def episode_end(self, trajectory: Trajectory) -> None:
+        """Given the whole trajectory. Called again if its score changes afterwards."""
 
 
 @dataclass(frozen=True)
@@ -102,8 +126,8 @@ class Tool:
 class Adapter(Protocol):
     """One agent framework. Its plugin is the class, made with no arguments."""
 
-    def record(self, agent: Any, sink: Sink) -> Any:
-        """Return an agent that behaves as `agent` does and reports each run to `sink`."""
+    def record(self, agent: Any, sink: Any) -> Any:
+        """Return an agent that behaves as `agent` does, and reports each run to the `Sink`."""
 
     def model(self, model: Model) -> Any:
         """The framework's own model object, answered by `model`."""

@@ -24,7 +24,7 @@ COMPOSITE: Mapping[str, float] = {
     "format": 0.1,
     "milestones": 0.3,
 }
-_USUAL = {**COMPOSITE, "judge": 0.1}
+DEFAULT_WEIGHTS = {**COMPOSITE, "judge": 0.1}
 #: A weight, None for the reward's default weight, or the reward's options with an optional `weight`.
 Choice = float | str | Mapping[str, Any] | None
 
@@ -196,7 +196,7 @@ def _open(name: str, key: Any, options: dict[str, Any], load: bool) -> tuple[flo
         raise document.fault((), f"write the options of {plugin} as lines of `key: value`.")
     merged = (_options(document.value) if document else {}) | options
     try:
-        weight = _weight(name, merged.pop("weight", _USUAL.get(plugin, 1.0)))
+        weight = _weight(name, merged.pop("weight", DEFAULT_WEIGHTS.get(plugin, 1.0)))
         return weight, bound(plugin, target, merged, "" if document else text, load)
     except BadOption as error:
         if document is None or error.option in options:

@@ -12,7 +12,7 @@ from tracegym.adapters.command import open_program
 from tracegym.core.benchmark import Benchmark, draw_tasks
 from tracegym.core.errors import InputError, about, warn
 from tracegym.core.noun import Settings
-from tracegym.core.protocols import Adapter, Model
+from tracegym.core.protocols import Adapter, Model, as_model
 from tracegym.core.settings import RoundSettings, SamplerSettings
 from tracegym.core.specs import ModelSpec, full_model_spec, open_adapter, open_benchmark, open_model
 from tracegym.core.stored import Recordings
@@ -46,9 +46,7 @@ def _kept_roles(given: Any) -> list[_Kept]:
     for role, model in pairs:
         role = str(role).strip()
         name = (
-            str(model or "").strip()
-            if isinstance(model, str | os.PathLike | None)
-            else open_model(model).name
+            str(model or "").strip() if isinstance(model, str | os.PathLike | None) else as_model(model).name
         )
         if not role or not name:
             raise ValueError("write ROLE=SPEC, as in reviewer=litellm:openai/gpt-4o")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tracegym.core.episode import Closable, Sink, StoreSpec, open_recorder
+from tracegym.core.episode import Closable, Located, Sink, StoreSpec, layers, open_recorder
 from tracegym.core.errors import InputError
 from tracegym.core.registry import registry
 
@@ -69,8 +69,9 @@ def recording_to(store: StoreSpec | None) -> Iterator[Sink]:
 def path_of(store: StoreSpec | None) -> Path | None:
     """The file of an SQLite or JSONL store. None for another recorder's."""
     if not isinstance(store, str | os.PathLike):
-        own = type(store).__module__.startswith("tracegym.recorders.")
-        return Path(path) if own and (path := getattr(store, "path", None)) else None
+        own = [None, *layers(store)][-1]
+        is_ours = type(own).__module__.startswith("tracegym.recorders.")
+        return Path(own.path) if is_ours and isinstance(own, Located) else None
     name, colon, rest = (text := os.fspath(store)).partition(":")
     if colon and name in registry().entries("recorder"):
         return Path(rest).expanduser() if name in ("sqlite", "jsonl") else None

@@ -1,6 +1,7 @@
 """Runs a model on a split's tasks: the work that `collect`, `synth` and `eval` share."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -17,7 +18,7 @@ from tracegym.core.errors import InputError, TracegymError, describe, warn
 from tracegym.core.hashing import derive_seed, text_hash, value_hash, weights_hash
 from tracegym.core.overlap import Overlap
 from tracegym.core.prompts import with_system_prompt
-from tracegym.core.protocols import Model, unwrapped
+from tracegym.core.protocols import Model, as_model, unwrapped
 from tracegym.core.specs import ModelSpec, open_model
 from tracegym.core.splits import content_hash, likeness
 from tracegym.core.stored import Recordings
@@ -229,7 +230,9 @@ class Episodes:
             if task.id not in skipped:
                 content = value_hash(hashes[-1], prompts[-1], _hidden(benchmark, task))
                 jobs += self._attempts(at, task, fingerprint, content)
-        code = self.setup.code | {"model": None if self._folder else self._policy and unwrapped(self._policy)}
+        code = self.setup.code
+        if self._policy and not self._folder:
+            code["model"] = unwrapped(self._policy)
         return jobs, Provenance(
             tasks=value_hash(hashes),
             weights=weights_hash(self._folder) if self._folder else None,
@@ -258,8 +261,12 @@ class Episodes:
         """It has no file if what decides the episodes cannot be known."""
         if anchor is None:
             return Log()
-        objects = [each for each in (self._model, *self._others()) if not known_by_name(each)]
-        if any(open_model(each).fingerprint is None for each in objects if each):
+        objects = [
+            each
+            for each in (self._model, *self._others())
+            if each and not isinstance(each, str | os.PathLike)
+        ]
+        if any(as_model(each).fingerprint is None for each in objects):
             if resume:
                 warn(
                     "A model object's weights are not known, so the run starts afresh. Give the model's spec."
@@ -267,10 +274,14 @@ class Episodes:
             return Log()
         if not resume and not all(map(known_by_name, (self._spec, self.options.agent, self.setup.verifier))):
             return Log()
-        policy = made.weights or (self._policy and (self._policy.name, self._policy.fingerprint))
-        run = type(self).__name__, self.setup.name, anchor.name, store is None
-        known = policy, made.revision, made.code, made.versions
-        inputs = inputs_hash(self.options, self._others(), run, known, free=("tasks", "attempts"))
+        run = {
+            "stage": type(self).__name__,
+            "benchmark": self.setup.name,
+            "results": [anchor.name, store is not None],
+            "model": made.weights or (self._policy and [self._policy.name, self._policy.fingerprint]),
+            **made.model_dump(include={"revision", "code", "versions"}),
+        }
+        inputs = inputs_hash(self.options, self._others(), run, free=("tasks", "attempts"))
         try:
             return open_log(anchor.absolute().parent, "episodes", inputs)
         except InputError:
@@ -352,7 +363,11 @@ class Episodes:
         unused = isinstance(self.setup.agent, AgentFunction) and not (stands_in or outcomes.model_called)
         name = policy.name if policy and not self._folder else f"hf:{self._name}"
         names = {"benchmark": self.setup.name, "model": name + " (never called)" * unused}
-        chosen = names | self.options.model_dump() | {"tasks": self.options.tasks or len(self.tasks)}
+        chosen = (
+            names
+            | self.options.model_dump(exclude=set(names))
+            | {"tasks": self.options.tasks or len(self.tasks)}
+        )
         more = {
             "provenance": provenance,
             "unavailable": [*self._unavailable, *self._skipped],

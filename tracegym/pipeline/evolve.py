@@ -94,7 +94,7 @@ def evolve(
     scores = [each["validation"] for each in data["candidates"]]
     note(f"Validation: {scores[0]:.0%} at first, {max(scores):.0%} with the best of {len(scores)}.")
     data |= {"benchmark": setup.name, **marks_of(train, setup.benchmark)}
-    settings = chosen.model_dump(exclude=FREE) | {"reviewer": critic.name}
+    settings = chosen.model_dump(exclude=FREE - {"concurrency"}) | {"reviewer": critic.name}
     checkpoint = Checkpoint(
         base_model=earlier.base_model,
         recipe=[*earlier.recipe, Stage(name="evolve", settings=settings, data=data, history=[])],

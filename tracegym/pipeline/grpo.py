@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_serializer, field_validator
 
 from tracegym.core.checkpoint import Checkpoint, Stage
 from tracegym.core.episode import StoreSpec
@@ -11,6 +11,7 @@ from tracegym.core.errors import InputError, about
 from tracegym.core.registry import registry
 from tracegym.core.rewards import open_rewards
 from tracegym.core.settings import GRPOSettings, StepListener
+from tracegym.core.system.references import name_of
 from tracegym.pipeline.agents import BenchmarkSpec, Setup
 from tracegym.pipeline.models import Location, check_model
 from tracegym.pipeline.resuming import inputs_hash
@@ -47,6 +48,10 @@ class GRPOOptions(GRPOSettings, RoundOptions):
         for each in given if isinstance(given, list | tuple) else str(given).split(","):
             named |= each if isinstance(each, dict) else {str(each).strip(): None}
         return named
+
+    @field_serializer("rewards")
+    def _by_name(self, given: dict[Any, Any]) -> dict[str, Any]:
+        return {key if isinstance(key, str) else name_of(key): choice for key, choice in given.items()}
 
 
 def check(benchmark: BenchmarkSpec, options: GRPOOptions) -> Setup:

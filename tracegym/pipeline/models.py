@@ -51,6 +51,7 @@ def check_model(spec: ModelSpec, benchmark: Benchmark | None = None) -> Model | 
         except Exception as error:  # the hub's client has many errors
             raise InputError(
                 f"Cannot find the model {name} here or on huggingface.co ({type(error).__name__}). "
-                f"Check its spelling. A hosted model is written as litellm:{name}."
+                "Check its spelling, and that you are logged in if it is gated or private. "
+                f"A hosted model is written as litellm:{name}."
             ) from error
     return None

@@ -13,7 +13,7 @@ from pathlib import Path
 from tracegym.core.benchmark import Benchmark, fingerprint_of
 from tracegym.core.hashing import value_hash, weights_hash
 from tracegym.core.noun import Settings
-from tracegym.core.protocols import unwrapped
+from tracegym.core.protocols import as_model, unwrapped
 from tracegym.core.registry import registry
 from tracegym.core.specs import ModelSpec, open_model
 from tracegym.core.splits import content_hash
@@ -70,9 +70,10 @@ def hash_of_model(model: ModelSpec) -> str:
     """Of a folder's weights. Any other model stands for itself, with what it says of its weights."""
     if name := hf_name(model):
         return weights_hash(folder) if (folder := local_folder(name)) else name
-    if not isinstance(model, str):
-        opened = open_model(model)
+    if not isinstance(model, str | os.PathLike):
+        opened = as_model(model)
         return value_hash(opened.name, opened.fingerprint, code_hash(unwrapped(opened)))
+    model = os.fspath(model)
     backend = model.partition(":")[0]
     if backend not in registry().entries("model") and is_reference(model):
         return value_hash(model, code_hash(load_reference(model)))
@@ -81,11 +82,11 @@ def hash_of_model(model: ModelSpec) -> str:
 
 def hash_of_tasks(benchmark: Benchmark, tasks: Iterable[Task]) -> str:
     def parts(task: Task) -> list[object]:
-        found = [task.id, content_hash(task), task.choices, fingerprint_of(benchmark, task)]
+        found: list[object] = [task.id, content_hash(task), task.choices, fingerprint_of(benchmark, task)]
         with suppress(Exception):  # the benchmark's code, whose faults an episode will report
             label = None if inspect.iscoroutinefunction(benchmark.label) else benchmark.label(task)
             return [*found, str(benchmark.system_prompt_for(task)), label]
-        return [*found]
+        return found
 
     return value_hash([value_hash(parts(task)) for task in tasks])
 

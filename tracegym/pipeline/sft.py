@@ -65,10 +65,10 @@ def train_sft(
         trainer = registry().load("trainer", chosen.trainer)
         with training.journal(inputs_hash(chosen, [model], runs.ids()), runs.traces, settings) as journal:
             stage = trainer(policy, runs, settings, runs.choice.why_not, **with_journal(trainer, journal))
-        if not settings.hold_out:
-            note(_NOT_HELD_OUT)
-            stage = stage.model_copy(update={"data": stage.data | {"warning": _NOT_HELD_OUT}})
-        return training.save(policy, stage)
+            if not settings.hold_out:
+                note(_NOT_HELD_OUT)
+                stage = stage.model_copy(update={"data": stage.data | {"warning": _NOT_HELD_OUT}})
+            return training.save(policy, stage)
 
 
 def data_report(model: Location, *, store: Location, **options: Any) -> DataReport:

@@ -18,7 +18,6 @@ from tracegym.core.protocols import Reward
 from tracegym.core.registry import registry
 from tracegym.core.settings import RoundSettings, StepListener, TrainSettings
 from tracegym.core.system.launcher import launched
-from tracegym.core.system.log import Log
 from tracegym.core.system.progress import note
 from tracegym.engine.vllm.serving import served
 from tracegym.pipeline.agents import AgentSettings, BenchmarkSpec, Setup
@@ -64,7 +63,7 @@ class Training:
             check_destination(self._folder, resuming=resume and begun)
         self._trackers = [trackers] if isinstance(trackers, str) else trackers
         check_trackers(self._trackers)
-        self._earlier = checkpoint_of(self.name)
+        self._earlier, self._finished = checkpoint_of(self.name), False
 
     @contextmanager
     def loaded(self, settings: TrainSettings) -> Iterator["Policy"]:
@@ -87,16 +86,23 @@ class Training:
     def journal(
         self, inputs: str, store: object, settings: TrainSettings, weights: Mapping[str, float] | None = None
     ) -> Iterator["Journal"]:
-        """Through it, a trainer reports its steps to the store and the trackers, and saves its state."""
+        """Through it, a trainer reports its steps to the store and the trackers, and saves its state.
+
+        Call `save` inside it, so that the store calls no training finished that left no checkpoint.
+        """
         from tracegym.trainers.journal import Journal
 
         with closing(open_log(self._folder, "training", inputs)) as log:
-            self._take_up(log)
+            journal = Journal(log)
+            self._take_up(journal)
             with (
                 trainings.recorded(store, self._stage, self._model, self._out, settings, weights) as keep,
                 open_trackers(self._trackers, self._folder) as track,
             ):
-                yield Journal(log, [track, keep, *filter(None, [self._on_step])])
+                journal.listeners = [track, keep, *filter(None, [self._on_step])]
+                yield journal
+        if self._finished:
+            forget(self._folder, "training")
 
     def in_rounds(
         self,
@@ -135,8 +141,8 @@ class Training:
                     self.journal(inputs, sink.recorder, settings, weights) as journal,
                 ):
                     stage = train(policy, replace(runner, sink=sink), journal)
-                sampling.close()
-                return self.save(policy, stage.model_copy(update={"data": named | stage.data}))
+                    sampling.close()
+                    return self.save(policy, stage.model_copy(update={"data": named | stage.data}))
 
     def save(self, policy: "Policy", stage: Stage) -> Checkpoint:
         from tracegym.trainers.export.hf import save
@@ -144,20 +150,21 @@ class Training:
         checkpoint = Checkpoint(base_model=self._earlier.base_model, recipe=[*self._earlier.recipe, stage])
         clear_scratch(self._folder)
         save(policy, checkpoint, self._folder)
-        if not stage.data.get("unfinished"):
-            forget(self._folder, "training")
+        self._finished = not stage.data.get("unfinished")
         return checkpoint
 
-    def _take_up(self, log: Log) -> None:
-        """Go on from the log's saved state, or say why not."""
-        if not log.get("saved"):  # only its own run may replace a checkpoint that stopped early
+    def _take_up(self, journal: "Journal") -> None:
+        """Go on from the saved state, or say why not."""
+        assert journal.path is not None
+        if not journal.path.exists():  # only its own run may replace a checkpoint that stopped early
             check_destination(self._folder, resuming=True)
             if self._resume and any(each.suffix == ".pt" for each in unfinished(self._folder, "training")):
                 note(f"Starting anew: the unfinished run in {self._folder} had other settings or data.")
         elif not self._resume:
             note(f"Starting anew. With --resume, the run in {self._folder} would have gone on.")
+            journal.path.unlink()
         if not self._resume:
-            log.clear()
+            journal.log.clear()
 
 
 def check_rounds(benchmark: BenchmarkSpec, options: RoundOptions) -> Setup:
@@ -168,9 +175,14 @@ def check_rounds(benchmark: BenchmarkSpec, options: RoundOptions) -> Setup:
     if options.curriculum == "fixed":
         open_curriculum(setup.benchmark, options, options.difficulty, {})
     if options.validation_tasks:
+        tasks = draw_tasks(setup.benchmark, "validation", options.seed, options.tiers(options.difficulty))
         with about("validation_tasks"):
-            tiers = options.tiers(options.difficulty)
-            setup.check(next(draw_tasks(setup.benchmark, "validation", options.seed, tiers)))
+            try:
+                task = next(tasks)
+            except InputError as error:  # its remedy is for `eval`
+                cause = str(error).partition(". ")[0].rstrip(".")
+                raise InputError(f"{cause}. Add some, or train without validation.") from error
+            setup.check(task)
     return setup
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from tracegym.core.episode import Recorder
 from tracegym.core.hashing import value_hash
 from tracegym.core.message import parsed
+from tracegym.core.protocols import Recorder
 from tracegym.core.splits import likeness
 from tracegym.core.trajectory import Step, ToolResult, Trajectory
 from tracegym.recorders.sqlite.store import Store

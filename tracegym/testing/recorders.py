@@ -9,8 +9,8 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from tracegym.core.episode import Recorder
 from tracegym.core.errors import InputError
+from tracegym.core.protocols import Recorder
 from tracegym.core.registry import registry
 from tracegym.core.trajectory import Score, Trajectory
 from tracegym.testing.report import Failed, Skipped, shown
@@ -74,7 +74,8 @@ def prepare(subject: Subject) -> Target:
         raise Skipped(f"It refuses a path, so check it as NAME:ADDRESS. It says: {error}") from None
     if missing:
         raise Failed(
-            f"It has no method {' or '.join(missing)}.", "Define all those of tracegym.core.episode.Recorder."
+            f"It has no method {' or '.join(missing)}.",
+            "Define all those of tracegym.core.protocols.Recorder.",
         )
     return target
 

@@ -82,8 +82,6 @@ class Journal:
             file.flush()
             os.fsync(file.fileno())
         scratch.replace(self.path)
-        if not self.log.get("saved"):
-            self.log.put(True, "saved")
         for folder in self.path.parent.glob(f"{self.path.stem}.shards-*"):
             if folder.name != saved.get("shards"):
                 shutil.rmtree(folder)
@@ -91,7 +89,7 @@ class Journal:
 
     def restore(self, policy: Policy, optimiser: torch.optim.Optimizer) -> dict[str, Any]:
         """Put back what was saved last, and return the trainer's state: empty if nothing was saved."""
-        if self.path is None or not self.log.get("saved") or not self.path.exists():
+        if self.path is None or not self.path.exists():
             return {}
         with _damaged_if(_UNREADABLE, self.path):
             saved = torch.load(self.path, map_location="cpu", weights_only=True)

@@ -172,7 +172,10 @@ class Policy:
         return [each for each in self.network.parameters() if each.requires_grad]
 
     def optimiser(self) -> torch.optim.Optimizer:
-        """The trainer sets its rate."""
+        """Every built-in trainer's, SFT's too. The trainer sets its rate.
+
+        Only the rate is sent on to other ranks, so anything else is to be set here.
+        """
         return torch.optim.AdamW(self.parameters(), betas=(0.9, 0.95), weight_decay=0.0, fused=True)
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:

@@ -34,6 +34,13 @@ def test_unicode_is_read_with_or_without_a_mark_and_is_no_guess(encoding):
         assert decode("a.csv", text.replace("\n", "\r\n").encode(encoding)) == (text, False)
 
 
+def test_a_short_file_may_end_in_the_mark_of_dos():
+    assert decode("a.csv", "task,answer\r\n1,Müller\r\n\x1a".encode("cp1252")) == (
+        "task,answer\n1,Müller\n",
+        True,
+    )
+
+
 def test_windows_1252_is_read_as_a_guess_however_late_it_shows():
     for text in (*WESTERN, "t,ok\n" * 100_000 + "u,naïve\n"):
         assert decode("a.csv", text.encode("cp1252")) == (text, True)

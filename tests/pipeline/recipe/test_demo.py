@@ -65,6 +65,9 @@ def test_the_demo_goes_on_where_it_was_stopped_and_keeps_the_splits_apart(small,
         tracegym.demo(out, seed=4)
     monkeypatch.setattr("tracegym.app.run._run", lambda recipe, document, out, *_: out)
     assert tracegym.demo(seed=3) == Path("runs/demo-2")
+    (out / "report.json").unlink()
+    Path("runs/demo-2").touch()
+    assert (tracegym.demo(seed=3), tracegym.demo(seed=4)) == (out, Path("runs/demo-3"))
 
 
 def test_gains_and_losses_pair_the_tasks_that_both_stages_scored():

@@ -8,8 +8,9 @@ from typing import Any
 
 from tracegym.adapters.http.openai import Call
 from tracegym.app.gateway.conversations import Conversations
-from tracegym.core.episode import Event, EventRecorder, FanOut, Listeners, Recorder
+from tracegym.core.episode import Event, EventRecorder, FanOut, Listeners
 from tracegym.core.errors import InfraError, InputError, LimitError, TracegymError, describe, warn
+from tracegym.core.protocols import Recorder
 from tracegym.core.stored import GATEWAY_TAGS
 from tracegym.core.trajectory import Status, Step, Task, ToolResult, Trajectory, given_score, task_of
 from tracegym.recorders.redaction import RedactingRecorder, Redactor

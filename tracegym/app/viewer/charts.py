@@ -9,7 +9,7 @@ from tracegym.app.viewer.groups import TrainingRun
 from tracegym.evaluation.statistics import share_interval
 
 #: The metric, its title, what it means, and whether it is a share.
-_SIMPLE = (
+_CURVES = (
     ("agreement", "Agreement", "Steps at which the model replied as its teacher did.", True),
     ("entropy", "Entropy", "How varied the attempts are. Near zero, the model has stopped exploring.", False),
     ("turns", "Episode length", "Model calls in an attempt, on average.", False),
@@ -55,7 +55,7 @@ def _charts(run: TrainingRun) -> Iterator[dict[str, Any]]:
     parts = {name: short for name, short in parts.items() if name != short}
     note = "The total that training tries to raise, and its components before weighting. Equal ones overlap."
     yield chart("Reward", note, False, reward="total", **parts)
-    for metric, title, note, share in _SIMPLE:
+    for metric, title, note, share in _CURVES:
         yield chart(title, note, share, **{metric: title.lower()})
 
 

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tracegym.core.episode import Located, layers
 from tracegym.core.errors import InputError
 from tracegym.core.trajectory import Trajectory
 from tracegym.recorders import paths
@@ -27,10 +28,10 @@ class Source:
 
     def __init__(self, store: str | os.PathLike[str]) -> None:
         if not isinstance(store, str | os.PathLike):
-            if not (path := getattr(store, "path", None)):
+            if not isinstance(own := [None, *layers(store)][-1], Located):
                 kind = type(store).__name__
                 raise InputError(f"Cannot view a {kind}. Give the path of a store or a JSONL trace.")
-            store = path
+            store = own.path
         inside = Path(store).expanduser() / "traces.db"
         with closing(open_read_only(inside if os.path.isfile(inside) else store)) as traces:  # noqa: PTH113
             self.path, self.folder = traces.path, traces.path.parent

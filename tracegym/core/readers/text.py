@@ -39,7 +39,10 @@ def decode(name: str, data: bytes, save_as: str = "UTF-8 text") -> Decoded:
     import chardet
 
     found = chardet.detect(
-        data, include_encodings=("ascii", *_UNICODE, "cp1252"), max_bytes=len(data) + 1, compat_names=False
+        data.rstrip(b"\x1a"),
+        include_encodings=("ascii", *_UNICODE, "cp1252"),
+        max_bytes=len(data) + 1,
+        compat_names=False,
     )
     encoding = found["encoding"] or "utf-8"  # it names none if there are many control characters
     try:

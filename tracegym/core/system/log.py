@@ -28,9 +28,10 @@ class Log:
         self._made = [folder for folder in path.parents if not folder.exists()]
         make_folder(path.parent)
         file = FileIO(path, "a+", opener=owner_only)
-        if not locks.lock_within(file.fileno(), 0):
-            file.close()
-            raise InputError(f"The same run is already writing to {path.parent.parent}.")
+        with suppress(OSError):  # some network file systems have no locks
+            if not locks.lock_within(file.fileno(), 0):
+                file.close()
+                raise InputError(f"The same run is already writing to {path.parent.parent}.")
         self._file = file
         file.seek(0)
         for line in file.read().splitlines():
@@ -69,7 +70,7 @@ class Log:
         if empty:
             with suppress(OSError):  # a folder holds other files
                 self.path.unlink()
-                for folder in self._made or [self.path.parent]:
+                for folder in self._made:
                     folder.rmdir()
 
 

@@ -133,12 +133,15 @@ def finished_in(path: Path) -> list[str]:
     return _read(path / FILE).finished
 
 
-def unfinished_seed(path: Path) -> int | None:
-    """The seed of the run in the folder, if it has begun and is neither over nor running."""
-    if (path / "report.json").exists() or locks.is_locked(path / ".lock"):
-        return None
-    seed: int | None = _read(path / FILE).settings.get("", {}).get("seed")
-    return seed
+def can_go_on(path: Path, recipe: Recipe) -> bool:
+    """Whether the folder has a run of this recipe that has begun, and is neither over nor running."""
+    try:
+        RunFolder(path, recipe, Benchmark.max_turns)
+        return (path / FILE).exists() and not (
+            (path / "report.json").exists() or locks.is_locked(path / ".lock")
+        )
+    except (InputError, OSError):
+        return False
 
 
 def _read(path: Path) -> _State:

@@ -208,6 +208,7 @@ def _tasks_used(recipe: Recipe, benchmark: Benchmark) -> dict[str, list[Task]]:
 
 def _measured_with(recipe: Recipe, benchmark: Benchmark, test: Episodes) -> dict[str, str]:
     """A hash of each thing on which an evaluation depends, by its name in a warning."""
+    # `run.json` keeps these, so what goes into each must not change.
     setup = test.setup
     code = (
         setup.benchmark,

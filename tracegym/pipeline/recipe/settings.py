@@ -31,6 +31,8 @@ S = TypeVar("S", bound=Settings)
 SECTIONS = ("collect", "sft", "dagger", "grpo", "evolve", "eval")
 DEMO = Path(__file__).with_name("demo.yaml")
 _INHERITED = {*AgentSettings.model_fields, "seed", "deterministic", "gpus", "parallel", "qlora"}
+#: Flags that errors name, which in a recipe are keys.
+_FLAG = re.compile(r"--(max-cost|input-price|output-price|episodes)\b")
 _OFF, _ON = ("false", "no", "off", "none", "skip"), ("true", "yes", "on")
 #: Keys whose values may name a file. A bare name is a path only for the first kind; for the rest, a plugin.
 _PATHS, _SPECS = (
@@ -108,9 +110,8 @@ class Recipe(AgentSettings):
 
     def inherited(self, section: Settings) -> set[str]:
         shared = (_INHERITED & type(section).model_fields.keys()) - section.model_fields_set
-        return (
-            shared - {"agent"} if isinstance(section, SFT) else shared
-        )  # there it names a role in the traces
+        # For SFT, `agent` names a role in the traces.
+        return shared - {"agent"} if isinstance(section, SFT) else shared
 
     @property
     def sections(self) -> dict[str, Settings]:
@@ -155,9 +156,10 @@ def locating_faults(recipe: Recipe, document: Document | None) -> Iterator[None]
             raise
         if keys[0] in SECTIONS and len(keys) > 1 and keys[1] in recipe.inherited(getattr(recipe, keys[0])):
             keys = keys[1:] if keys[1] in recipe.model_fields_set else keys[:1]
+        problem = _FLAG.sub(lambda flag: flag[1].replace("-", "_"), str(error))
         if document:
-            raise document.fault(keys, str(error)) from None
-        raise InputError(f"{'.'.join(keys)}: {error}") from None
+            raise document.fault(keys, problem) from None
+        raise InputError(f"{'.'.join(keys)}: {problem}") from None
 
 
 def _beside(folder: Path, value: Any, key: str = "") -> Any:

@@ -1,1 +1,1 @@
-"""The built-in rewards: `formulas` computes them from a trajectory, and `judge` asks a model."""
+"""The built-in rewards. `tracegym.plugins` registers them, and `core.rewards` has their default weights."""

@@ -1,7 +1,7 @@
 """The rewards that are computed from a trajectory alone.
 
-Each falls with a count, never with a ratio, which more calls could dilute. Each is 0 on a failure, or
-quitting at once would pay.
+Each falls with a count, never with a ratio, which more calls could dilute. A reward for thrift is 0 on a
+failure, or quitting at once would pay.
 """
 
 import json

@@ -7,7 +7,6 @@ from typing import Any, Protocol, runtime_checkable
 
 from tracegym.core.episode import (
     Closable,
-    Recorder,
     RecorderWrapper,
     Redaction,
     Resumable,
@@ -16,6 +15,7 @@ from tracegym.core.episode import (
     open_recorder,
 )
 from tracegym.core.errors import InputError
+from tracegym.core.protocols import Recorder
 from tracegym.core.trajectory import Step, ToolResult, Trajectory
 from tracegym.recorders.drafts import Draft, Part
 from tracegym.recorders.redaction.placeholders import Known

@@ -93,7 +93,7 @@ def test_changed_tasks_are_named_and_every_model_is_measured_on_the_new_ones(run
     assert stored(tmp_path).count("e") == 2
 
 
-def test_a_run_that_was_begun_under_grpos_earlier_defaults_still_opens(run, tmp_path):
+def test_a_run_that_an_earlier_release_finished_opens_and_is_never_measured_on_other_tasks(run, tmp_path):
     first = run(sft=False, grpo=GRPO)
     state = json.loads((path := tmp_path / "out/run.json").read_text())
     state["settings"]["grpo"] |= {
@@ -106,6 +106,13 @@ def test_a_run_that_was_begun_under_grpos_earlier_defaults_still_opens(run, tmp_
         run(sft=False, grpo=GRPO)
     path.write_text(json.dumps(state | {"version": 1}))
     assert run(sft=False, grpo=GRPO) == first
+    with pytest.raises(InputError, match=r"begun with grpo\.rewards"):
+        run(sft=False, grpo=GRPO | {"rewards": "format"})
+    report = (tmp_path / "out/report.json").read_text()
+    (tmp_path / "quiz.csv").write_text(QUIZ.replace("2,train", "2,test"))
+    with pytest.raises(InputError, match="finished by an earlier release"):
+        run(sft=False, grpo=GRPO)
+    assert (tmp_path / "out/report.json").read_text() == report
 
 
 def test_traces_that_sft_has_finished_with_may_be_gone(run, tmp_path):

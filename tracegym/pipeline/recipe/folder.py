@@ -42,6 +42,11 @@ class RunFolder:
         for section in self._settings.values():
             if "max_turns" in section:
                 section["max_turns"] = section["max_turns"] or usual_turns
+        if self._state.version == 1 and self.is_finished("grpo") and recipe.grpo:
+            used = self._state.settings.get("grpo", {})
+            for key in _GRPO_DEFAULTS_1.keys() - recipe.grpo.model_fields_set:
+                if used.get(key) == _GRPO_DEFAULTS_1[key]:  # the default has changed, and not the recipe
+                    self._settings["grpo"][key] = used[key]
         # With another timeout `collect` would begin again: it would pay for its traces twice, and store both.
         collecting = "collect" in self._state.settings and not self.is_finished("collect")
         for name, before in self._state.settings.items():
@@ -82,8 +87,16 @@ class RunFolder:
 
     def compare(self, measured_with: dict[str, str], trained_on: dict[str, str]) -> None:
         """Warn of hashes that differ from the last sitting's, and drop the evaluations they outdate."""
-        state = self._state
-        for name, now in (trained_on | measured_with).items():
+        state, hashes = self._state, trained_on | measured_with
+        moved = any(
+            state.inputs.get(name, now) != now for name, now in hashes.items() if name.endswith("split")
+        )
+        if moved and state.version == 1 and (self.path / "report.json").exists():
+            raise InputError(
+                f"The run in {self.path} was finished by an earlier release, and its tasks are split in "
+                "another way now. Its results are kept as they are. To train anew, choose another --out."
+            )
+        for name, now in hashes.items():
             if state.inputs.get(name, now) != now:
                 again = name in measured_with
                 if state.settings.keys() - {"", "eval"}:
@@ -150,18 +163,9 @@ def _read(path: Path) -> _State:
     try:
         state = _State.model_validate(json.loads(path.read_bytes()))
         if state.version <= _VERSION and state.settings.keys() <= {"", *SECTIONS}:
-            return _migrated(state)
+            return state
     except (OSError, ValueError, RecursionError):
         pass
     raise InputError(
         f"Cannot resume from {path}. Upgrade tracegym if a newer one wrote it, or choose another --out."
     )
-
-
-def _migrated(state: _State) -> _State:
-    """A default that has changed since the run began is no change to its recipe."""
-    grpo = state.settings.get("grpo", {})
-    for key, default in _GRPO_DEFAULTS_1.items():
-        if state.version == 1 and grpo.get(key) == default:
-            del grpo[key]
-    return state.model_copy(update={"version": _VERSION})

@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,6 +18,13 @@ if not os.environ.get("TRACEGYM_TEST_DOCKER"):
     os.environ.pop("DOCKER_CONTEXT", None)
 # Or the first redaction would make a key file in the home folder.
 os.environ["TRACEGYM_REDACTION_KEY"] = "a key that only the tests use"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def libraries_frozen():
+    """Or each collection would walk the millions of objects that torch and the frameworks have made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -17,6 +17,9 @@ sft:
   max_length: 8192
 
 grpo:
+  rewards: composite
+  curriculum: adaptive
+  validation_tasks: 32
   steps: 50
   tasks_per_step: 8
   rollouts: 8

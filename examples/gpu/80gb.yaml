@@ -19,6 +19,9 @@ sft:
   max_length: 16384
 
 grpo:
+  rewards: composite
+  curriculum: adaptive
+  validation_tasks: 32
   steps: 100
   tasks_per_step: 16
   rollouts: 8

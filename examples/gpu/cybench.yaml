@@ -32,7 +32,7 @@ grpo:
   steps: 40
   tasks_per_step: 6
   rollouts: 8
-  curriculum: none
+  rewards: composite
   validation_tasks: 7
 
 eval:

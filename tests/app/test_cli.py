@@ -149,6 +149,7 @@ def test_a_run_in_which_nothing_could_be_scored_exits_1():
     assert [json.loads(done.stdout)[key] for key in ("tasks", "rate", "infra_errors")] == [0, None, 2]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("line", "extra"),
     [

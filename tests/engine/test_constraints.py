@@ -118,6 +118,7 @@ def test_spaces_cannot_go_on_for_ever():
     assert allows(model_of("smollm2"), pretty, response_format=FORMAT)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.parametrize("lora_rank", [0, 4])
 @pytest.mark.parametrize("architecture", ["llama", "softcap"])

@@ -257,6 +257,7 @@ def test_a_request_that_breaks_its_pass_fails_alone():
     assert failed == [False, False, False, True, False, False]
 
 
+@pytest.mark.heavy
 def test_the_cache_grows_for_conversations_that_go_on(monkeypatch):
     monkeypatch.setattr("tracegym.engine.sampler.capacity.CPU_CACHE_BYTES", 1)
     growing, fixed, large = tiny.model(), tiny.model(cache_tokens=4096), tiny.model(cache_tokens=100_000)

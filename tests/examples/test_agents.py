@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.heavy
+
 ROOT = Path(__file__).parents[2]
 MODEL = """
 from tests.scripted import ScriptedModel, call, in_turn, say

@@ -18,6 +18,8 @@ from tests.examples import networks
 from tests.scripted import ScriptedModel, call, in_turn
 from tracegym.app.cli import main
 
+pytestmark = pytest.mark.heavy
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "alert_triage"
 [DIFF] = re.findall(r"```diff\n(.*?)```", (EXAMPLE / "README.md").read_text(), re.DOTALL)
 

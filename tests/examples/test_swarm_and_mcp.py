@@ -17,6 +17,8 @@ from tests.examples.apps import McpApp, SwarmApp, teacher
 from tests.scripted import ScriptedModel, call, openai_server
 from tracegym.app.cli import main
 
+pytestmark = pytest.mark.heavy
+
 STORE = "store:traces.db"
 LIMITS = {"max_turns": 6, "max_tokens": 40}
 #: Every ticket reads alike. Only the state of the shop at that moment tells its cause.

@@ -19,6 +19,8 @@ from tests.manual.reader import BASE, parsed
 from tests.sandboxes import need_bubblewrap
 from tests.trainers.export.checkpoints import NEEDS_LLAMA_CPP, NEEDS_OLLAMA
 
+pytestmark = pytest.mark.heavy
+
 OUTPUT = ("text", "diff")
 SHELL = ("bash", "sh")
 #: These change the process that they run in, so each has a test that makes room for that.

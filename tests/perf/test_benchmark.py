@@ -1,6 +1,5 @@
 """The benchmark on a tiny network. Nothing here depends on how long anything took."""
 
-import gc
 import json
 import os
 import shutil
@@ -27,7 +26,10 @@ from tracegym import Checkpoint, TracegymError
 from tracegym.engine.tree.trie import shared_length
 from tracegym.rollouts.session import Limits
 
-pytestmark = pytest.mark.filterwarnings("ignore:Every task's attempts", "ignore:.*environment_factory")
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.filterwarnings("ignore:Every task's attempts", "ignore:.*environment_factory"),
+]
 TARGETS = {"sft": 2.5, "sft_long_prompt": 6, "rollout": 6, "grpo_step": 8, "no_sharing": 0.95}
 
 
@@ -35,9 +37,7 @@ TARGETS = {"sft": 2.5, "sft_long_prompt": 6, "rollout": 6, "grpo_step": 8, "no_s
 def bench(tmp_path_factory):
     folder = tmp_path_factory.mktemp("perf")
     recipe = Recipe(model=tiny.saved(folder / "base"), traces=4, limits=Limits(max_tokens=8))
-    gc.freeze()  # each job ends with a collection, which would walk all that other tests have imported
     yield Bench(here, here, recipe, repeats=1, scale=0.001, cache=folder / "cache")
-    gc.unfreeze()
 
 
 def test_every_row_runs_and_both_sides_compute_the_same_loss(bench):

@@ -9,6 +9,8 @@ from tests import tiny
 from tests.perf.wording import published_wording, wording
 from tests.plugins.benchmarks.test_babyai import write_log
 
+pytestmark = pytest.mark.heavy
+
 RECIPE = """\
 model: base
 benchmark: babyai

@@ -8,6 +8,8 @@ from perf.study.sections import MINICTF
 from tests import tiny
 from tests.perf.wording import published_wording, wording
 
+pytestmark = pytest.mark.heavy
+
 RECIPE = """\
 model: base
 agent: langchain
@@ -15,7 +17,8 @@ benchmark: minictf:basic,hold_out=find+unpack
 max_tokens: 4
 collect: {tasks: 2, difficulty: 1}
 sft: {epochs: 1}
-grpo: {steps: 1, tasks_per_step: 1, rollouts: 2, validation_tasks: 1}
+grpo:
+  {steps: 1, tasks_per_step: 1, rollouts: 2, validation_tasks: 1, rewards: composite, curriculum: adaptive}
 eval: {tasks: 11}
 """
 BEFORE = "# Results\n\nAn opening.\n\n## CVE to CWE\n\nAnother study's.\n\n"

@@ -11,6 +11,8 @@ from tracegym import Store
 from tracegym.recorders.sqlite import schema
 from tracegym.recorders.traces import open_traces
 
+pytestmark = pytest.mark.heavy
+
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 WAITS = """

@@ -250,6 +250,7 @@ def conversation(turns, rewrite, members):
     return run("long", steps=steps)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("rewrite", "members"), [*((name, 1) for name in REWRITES), ("appended", 3)])
 def test_ten_times_the_turns_take_about_ten_times_the_bytes(path, rewrite, members):
     sizes = []

@@ -135,6 +135,7 @@ def raising(error):
     return step
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("agent", ["plain", "strands", one_reply])
 @pytest.mark.filterwarnings("ignore::tracegym.TracegymWarning")
 @pytest.mark.parametrize(
@@ -187,6 +188,7 @@ def test_solves_by_different_ways_are_no_duplicates(tmp_path):
     assert len(tracegym.Store(tmp_path / "traces.db")) == 2
 
 
+@pytest.mark.heavy
 def test_a_sound_environment_passes_the_checks_and_one_that_anything_wins_does_not():
     class Won(Corridor):
         def open(self, task):

@@ -77,6 +77,7 @@ def test_a_value_that_is_no_answer_stops_the_run():
         episode(Desk(), None, lambda _: object())
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("style", ["sync function", *("langchain", "autogen", "strands")])
 def test_64_episodes_run_at_once_and_nested_code_finds_its_own(style):
     together = threading.Barrier(64, timeout=60)

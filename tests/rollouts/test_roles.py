@@ -58,6 +58,7 @@ def test_concurrent_calls_of_all_roles_share_the_turn_limit(count, status):
     assert len({request.random_stream for request in model.requests}) == len(model.requests) <= 6
 
 
+@pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore:The model called")
 def test_grpo_trains_the_main_role_alone_and_no_tool_fires(tmp_path):
     tracegym.collect(tiny.Coin, "expert", store=tmp_path / "traces.db", tasks=2)

@@ -83,6 +83,7 @@ def test_running_out_of_turns_is_a_failure_with_a_score(agent):
     assert (first.status, len(first.steps), first.score.outcome) == ("truncated", 3, 0)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("agent", AGENTS)
 def test_a_tool_that_never_returns_ends_its_episode_and_the_run_goes_on(agent):
     orders = Orders()
@@ -94,6 +95,7 @@ def test_a_tool_that_never_returns_ends_its_episode_and_the_run_goes_on(agent):
     assert second.error == "The tool lookup_order did not return within the time limit of 2 s."
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("fault", "cause"), [("silence", "did not answer within"), ("hang-up", "onnect")])
 def test_a_lost_model_server_is_an_infra_error_outside_the_rate(fault, cause, monkeypatch):
     released = threading.Event()

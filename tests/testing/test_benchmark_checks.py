@@ -208,6 +208,7 @@ def statuses(report, status):
     return {each.name for each in report.checks if each.status == status}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("benchmark", "failing", "why"),
     [
@@ -254,6 +255,7 @@ def test_a_sound_benchmark_passes(benchmark):
     assert statuses(report, "skipped") == {ELSEWHERE}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("name", "failing"), [("Sound", []), ("HashedPrompt", [ELSEWHERE]), ("HashedState", [ELSEWHERE])]
 )

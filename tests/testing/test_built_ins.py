@@ -24,6 +24,7 @@ def built_in(*kinds):
     ]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("kind", "name"),
     [

@@ -276,6 +276,7 @@ def on_the_test_split(policy, runner, weights, settings, difficulty):
     return Stage(name="bad", settings={}, data={}, history=[])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("trainer", "names"),
     [

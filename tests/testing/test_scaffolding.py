@@ -18,6 +18,8 @@ from tracegym import InputError, TracegymWarning, new_plugin
 from tracegym.app.cli import main
 from tracegym.core.registry import KINDS, registry
 
+pytestmark = pytest.mark.heavy
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -16,7 +16,11 @@ from tracegym.trainers.export.hf import save
 from tracegym.trainers.policy import Policy
 from tracegym.trainers.trees import Tree
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::tracegym.TracegymWarning")]
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.gpu,
+    pytest.mark.filterwarnings("ignore::tracegym.TracegymWarning"),
+]
 
 
 def with_vision(folder):

@@ -45,6 +45,7 @@ def weights(folder):
     return torch.cat([each.flatten() for each in load_file(folder / "model.safetensors").values()])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("agent", ["plain", "langchain", "autogen", "strands"])
 def test_a_student_that_solves_nothing_learns_from_corrections_alone(agent, base, tmp_path):
     store, out = tmp_path / "traces.db", tmp_path / "out"
@@ -162,6 +163,7 @@ def test_the_cap_stops_the_teacher_and_a_higher_one_goes_on(base, tmp_path):
         train(steps=4, max_cost=200)
 
 
+@pytest.mark.heavy
 def test_an_interrupted_run_ends_with_the_same_weights(base, tmp_path):
     options = QUICK | PRICES | {"steps": 4, "deterministic": True}
     whole = tracegym.train_dagger(base, Corridor, out=tmp_path / "whole", **options)
@@ -228,6 +230,7 @@ def test_the_command_takes_a_hosted_teacher(base, serve, tmp_path):
     assert 0 < stage["data"]["cost"] < 0.01
 
 
+@pytest.mark.heavy
 def test_a_recipe_corrects_between_sft_and_grpo(base, tmp_path):
     recipe = {"model": base, "benchmark": "tests.games:Corridor", "max_tokens": 8, "sft": {"epochs": 1}}
     recipe |= {"dagger": QUICK | {"steps": 25}, "grpo": {"steps": 1, "rollouts": 2, "validation_tasks": 0}}

@@ -268,6 +268,7 @@ def test_a_misspelt_role_gets_a_programs_remedy(play):
         play(agent(), keep={"mains": ScriptedModel(SOLVER)})
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("number", [2, 9])
 def test_programs_end_when_tracegym_is_interrupted_or_killed(tmp_path, number):
     flags = ["--model", "expert", "--tasks", 1, "--agent", family(tmp_path / "ids", "time.sleep(600)")]

@@ -177,6 +177,7 @@ with trace.get_tracer("soc").start_as_current_span("handle request"):
 """
 
 
+@pytest.mark.heavy
 def test_the_manuals_examples_send_before_the_program_ends(server, collector):
     """In a process of its own, since a tracer provider can be set only once."""
     start = (

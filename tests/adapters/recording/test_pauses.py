@@ -44,6 +44,7 @@ def test_the_same_object_resumes_twice(kind, url, stored):
     assert_whole(run)
 
 
+@pytest.mark.heavy
 def test_another_process_resumes_in_both_kinds_of_store(url, stored):
     for kind in APPS:
         kind(url, stores=stores_of(kind)).start()

@@ -10,9 +10,13 @@ from contextlib import closing, suppress
 from itertools import count
 from urllib.parse import urlsplit
 
+import pytest
+
 import tracegym
 from tests.app.gateway.clients import LOOK, echo, gateway_process, result, until, user
 from tests.scripted import ScriptedModel
+
+pytestmark = pytest.mark.heavy
 
 
 def converse(url, client, numbers, answered):

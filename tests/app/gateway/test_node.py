@@ -5,12 +5,15 @@ import os
 import shlex
 import subprocess
 
+import pytest
 from click.testing import CliRunner
 
 import tracegym
 from tests.app.gateway.clients import LOOK
 from tests.manual.pages import blocks
 from tracegym.app.cli import main
+
+pytestmark = pytest.mark.heavy
 
 CLIENT = """
 import OpenAI from "openai";

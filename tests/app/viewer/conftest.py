@@ -45,7 +45,7 @@ grpo:
   steps: 3
   tasks_per_step: 2
   learning_rate: 3e-3
-  curriculum: none
+  rewards: composite
   validation_tasks: 1
   precision: fp32
 eval: {tasks: 3}

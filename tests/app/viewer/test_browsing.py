@@ -11,6 +11,8 @@ from tracegym import Message, Score, Step, Task, Trajectory
 from tracegym.core.settings import GRPOSettings
 from tracegym.recorders.sqlite import search, trainings
 
+pytestmark = pytest.mark.heavy
+
 expect.set_options(timeout=30_000)
 
 

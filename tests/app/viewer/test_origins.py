@@ -10,6 +10,8 @@ import tracegym
 from tests.app.viewer.pages import ask, ready
 from tests.stores import recording, store_of
 
+pytestmark = pytest.mark.heavy
+
 ATTEMPTS = """async (viewer) => {
   const tried = (request) => request.then(async (answer) => await answer.text(), () => "");
   const loaded = (tag) => new Promise((done) => document.body.append(Object.assign(

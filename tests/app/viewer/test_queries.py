@@ -71,6 +71,7 @@ def test_a_page_stays_in_place_when_the_run_before_it_is_labelled_or_deleted(tmp
     assert found(store, score="unscored", after=after) == ["run-1-0", "run-0-0"]
 
 
+@pytest.mark.heavy
 def test_a_label_on_a_rollout_does_not_rewrite_what_grpo_saw(serve, folder):
     url = serve(folder)
     key = ask(f"{url}/api/groups")[1]["groups"][0]["key"]

@@ -13,6 +13,8 @@ from tracegym.core.overlap import Overlap
 from tracegym.pipeline.recipe.report import Report
 from tracegym.pipeline.recipe.settings import read_recipe
 
+pytestmark = pytest.mark.heavy
+
 RECIPE = {"model": "m", "benchmark": "b"}
 
 

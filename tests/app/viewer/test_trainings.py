@@ -13,6 +13,8 @@ from tracegym.core.settings import SFTSettings
 from tracegym.recorders import paths
 from tracegym.recorders.sqlite import trainings
 
+pytestmark = pytest.mark.heavy
+
 OLD = Path(__file__).parents[2] / "recorders/version_3/store.sql"
 ANY_RUN = {"hold_out": False, "min_score": 0, "epochs": 2}
 

@@ -11,6 +11,8 @@ from tests.app.viewer.pages import MARKUP, assert_fits, assert_markup_is_text, f
 from tracegym.app.viewer.server import PAGES
 from tracegym.core.settings import GRPOSettings
 
+pytestmark = pytest.mark.heavy
+
 
 def link(page, name, **options):
     return page.get_by_role("link", name=name, **options).first

@@ -19,6 +19,8 @@ from tracegym.engine.vllm.probes import PROMPT
 from tracegym.engine.vllm.serving import served
 from tracegym.pipeline.agents import AgentSettings
 
+pytestmark = pytest.mark.heavy
+
 EVEN = "tests.engine.vllm.games:Even"
 
 

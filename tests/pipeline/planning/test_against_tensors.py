@@ -48,6 +48,7 @@ class Peak(TorchDispatchMode):
         return result
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("architecture", "rank", "held", "compute", "fused", "recomputed"),
     [

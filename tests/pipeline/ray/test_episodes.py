@@ -30,6 +30,8 @@ from tracegym.pipeline.agents import AgentSettings, Setup
 from tracegym.pipeline.ray.cluster import connect, disconnect
 from tracegym.pipeline.ray.driver import RayEpisodes
 
+pytestmark = pytest.mark.heavy
+
 APPS = apps.__file__
 LOST = "A Ray worker was lost"
 

@@ -6,7 +6,11 @@ import secrets
 import subprocess
 import sys
 
+import pytest
+
 from tests.tickets import ticket_server
+
+pytestmark = pytest.mark.heavy
 
 APP = """
 import contextlib, urllib.request

@@ -17,6 +17,8 @@ from tests.sandboxes import eventually
 from tests.scripted import openai_server
 from tracegym.app.cli import main
 
+pytestmark = pytest.mark.heavy
+
 EVAL = ["eval", "--benchmark", "minictf:basic", "--model", "expert", "--tasks", "1"]
 PROGRAM = (
     "import sys, tracegym; assert tracegym.evaluate('minictf:basic', 'expert', tasks=1, ray={!r}).rate == 1"

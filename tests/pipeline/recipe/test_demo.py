@@ -22,6 +22,7 @@ def small(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore:Every task's attempts")
 def test_the_demo_goes_on_where_it_was_stopped_and_keeps_the_splits_apart(small, monkeypatch, capsys):
     def interrupted(*_, **__):

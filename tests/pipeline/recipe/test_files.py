@@ -179,6 +179,7 @@ def test_paths_are_found_within_a_value_and_a_functions_name_is_no_path(tmp_path
     assert list(recipe.grpo.rewards) == ["binary", f"{tmp_path / 'mine.py'}:short"]
 
 
+@pytest.mark.heavy
 def test_the_example_recipe_and_the_manuals_pass_their_checks(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
     blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)

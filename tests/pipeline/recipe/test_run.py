@@ -20,7 +20,7 @@ from tracegym.app.cli import main
 from tracegym.pipeline.recipe.folder import open_folder
 from tracegym.pipeline.recipe.settings import read_recipe
 
-pytestmark = pytest.mark.filterwarnings("ignore::tracegym.TracegymWarning")
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore::tracegym.TracegymWarning")]
 ROOT = Path(__file__).parents[3]
 
 BENCHMARK = '''
@@ -68,6 +68,7 @@ grpo:
   tasks_per_step: 2
   rollouts: 4
   learning_rate: 3e-3
+  rewards: composite
   mastery: 0.2
   validation_tasks: 1
   validate_every: 2

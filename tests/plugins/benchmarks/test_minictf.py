@@ -57,6 +57,7 @@ def sandbox(request):
     return request.param
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("count", [ROUND, pytest.param(1000, marks=SLOW)])
 def test_the_expert_solves_every_task_within_the_default_limits(sandbox, count):
     evaluation = tracegym.evaluate("minictf", "expert", tasks=count, sandbox=sandbox)

@@ -275,6 +275,7 @@ except tracegym.InputError:
 """
 
 
+@pytest.mark.heavy
 def test_a_fresh_process_downloads_nothing_and_prints_nothing(serve):
     replies = iter([401, say("hi")])
     serve(lambda _: next(replies))

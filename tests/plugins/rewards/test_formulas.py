@@ -104,6 +104,7 @@ def mixed(rng, turns, calls):
     return turns
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("seed", range(60))
 def test_padding_repeating_or_quitting_never_raises_the_total(seed):
     rng, fresh = random.Random(seed), (f"echo $((7000 + {number}))" for number in count())

@@ -95,6 +95,7 @@ def test_the_hosts_files_variables_and_servers_are_out_of_reach(make, tmp_path, 
     assert server.bodies == []
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("command", ["sleep 1000", "yes", "x=a; while :; do x=$x$x; done"])
 def test_a_hang_a_flood_and_a_hog_end_and_the_episode_goes_on(make, command, request):
     limits = {"seconds": 2} if "sleep" in command else {}

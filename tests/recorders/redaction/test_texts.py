@@ -294,6 +294,7 @@ def test_a_bad_pattern_is_named(patterns, message):
         Redactor(patterns)
 
 
+@pytest.mark.heavy
 @pytest.mark.timeout(120)
 @pytest.mark.parametrize(
     "unit",

@@ -105,6 +105,7 @@ def test_a_head_that_could_not_be_read_back_is_not_written(store):
     assert len(store) == 0
 
 
+@pytest.mark.heavy
 def test_reading_spans_pages_and_ends_although_the_loop_adds(store):
     ids = [f"run-{number}" for number in range(300)]
     for id in ids:

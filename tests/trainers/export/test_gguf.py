@@ -17,6 +17,8 @@ from tracegym import Checkpoint, InputError, TracegymError, TracegymWarning
 from tracegym.core.chat import ChatFormat
 from tracegym.core.wire import write_message
 
+pytestmark = pytest.mark.heavy
+
 EXACT = ("-t", "1", "-c", "4096", "-np", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup")
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LONGER = {"rope_theta": 100.0, "original_max_position_embeddings": 32}

@@ -28,6 +28,7 @@ def sampled_rate(model):
     return tracegym.evaluate(tiny.Coin, model, tasks=16, temperature=1.0, max_tokens=60).rate
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("agent", "options"),
     [

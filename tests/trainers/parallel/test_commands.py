@@ -20,7 +20,7 @@ from tracegym import InputError, TracegymError
 from tracegym.trainers.parallel import starting
 from tracegym.trainers.policy import Policy
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("two_devices")]
+pytestmark = [pytest.mark.heavy, pytest.mark.gpu, pytest.mark.usefixtures("two_devices")]
 ROOT = Path(__file__).parents[3]
 SFT = {"min_score": 0, "epochs": 2, "batch_size": 2, "learning_rate": 0.01, "precision": "fp32"}
 

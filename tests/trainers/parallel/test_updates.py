@@ -20,7 +20,7 @@ from tracegym.trainers.parallel.starting import started_ranks
 from tracegym.trainers.policy import Policy
 from tracegym.trainers.trees import Example, Tree
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("two_devices")]
+pytestmark = [pytest.mark.heavy, pytest.mark.gpu, pytest.mark.usefixtures("two_devices")]
 MODES = pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 
 

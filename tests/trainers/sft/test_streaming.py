@@ -34,6 +34,7 @@ def same_weights(one, other):
     return all(torch.equal(ours[name], theirs[name]) for name in theirs)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("limit", [{"MOST_RUNS": 4}, {"MOST_TOKENS": 1000}])
 def test_a_large_store_is_read_as_it_is_trained_on_and_gives_the_same_weights(
     limit, base, tmp_path, monkeypatch
@@ -106,6 +107,7 @@ def stop_at(last):
     return listen
 
 
+@pytest.mark.heavy
 def test_lora_resumes_only_when_asked_and_only_from_the_same_work(base, tmp_path, capsys):
     options = OPTIONS | {"store": store_of(tmp_path / "s.db", *runs(16))}
     tracegym.train_sft(base, out=tmp_path / "alone", **options)
@@ -113,7 +115,7 @@ def test_lora_resumes_only_when_asked_and_only_from_the_same_work(base, tmp_path
     def again(name, damage=False, **more):
         with pytest.raises(KeyboardInterrupt):
             tracegym.train_sft(base, out=tmp_path / name, on_step=stop_at(2), **options)
-        for state in (tmp_path / name).glob(".unfinished*") if damage else ():
+        for state in (tmp_path / name).glob(".tracegym-progress/*.pt") if damage else ():
             state.write_bytes(state.read_bytes()[:100])
         capsys.readouterr()
         tracegym.train_sft(base, out=tmp_path / name, **options | more)

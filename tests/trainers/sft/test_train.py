@@ -108,6 +108,7 @@ def test_failed_unfinished_and_held_out_runs_are_left_out(tmp_path):
     assert sorted(stage.data["left_out"].values()) == [1, 1, 1]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("architecture", "options"),
     [
@@ -126,6 +127,7 @@ def test_the_checkpoint_holds_what_was_learnt(architecture, options, tmp_path):
     assert (step.output.content, step.finish_reason) == ("Done.", "stop")
 
 
+@pytest.mark.heavy
 def test_plain_transformers_loads_the_checkpoint_and_replies_alike(tmp_path):
     store, out = store_of(tmp_path / "traces.db", two_turns()), tmp_path / "out"
     base = tiny.saved(tmp_path / "base")

@@ -66,6 +66,7 @@ def allows(model, reply, **fields):
     )
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("family", ["smollm2", "qwen2_5", "qwen3_5_nothink", "llama3_1", "phi3", "none"])
 def test_replies_fit_the_schema_and_the_named_tool(family):
     for step in sample(model_of(family), response_format=FORMAT):
@@ -106,6 +107,7 @@ def test_a_thinking_model_may_reason_first(family):
     assert allows(model_of(family), reply, tools=[REPORT], tool_choice="required")
 
 
+@pytest.mark.heavy
 def test_a_required_call_is_made_to_one_of_the_tools():
     steps = sample(model_of("qwen2_5"), 12, tools=[PING, REPORT], tool_choice="required")
     assert {step.output.tool_calls[0].name for step in steps} == {"ping", "report"}

@@ -37,6 +37,7 @@ def count_tokens(model):
     return passes
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_a_greedy_batch_equals_transformers_generate(architecture, device):
@@ -274,6 +275,7 @@ def assert_as_alone(steps, plain):
         assert step.tokens.logprobs == pytest.approx(expected, abs=2e-4)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("device", tiny.DEVICES)
 def test_a_hybrids_rollouts_and_later_turns_start_from_a_kept_recurrent_state(device):
     model, (plain, _) = tiny.model("qwen3_5", device), tiny.network("qwen3_5", device)

@@ -69,6 +69,7 @@ def layout_of(tree, spans, device, kernel):
     return TreeLayout(spans, device, kernel, CacheView(cache, nodes, {}, {}))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("window", [None, 200])
 @pytest.mark.parametrize("sampling", [False, True])
 @pytest.mark.parametrize("kernel", ["blocks", "flash", "cudnn"])

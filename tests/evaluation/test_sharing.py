@@ -76,6 +76,7 @@ def mode(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
+@pytest.mark.heavy
 def test_a_runs_report_and_export_hold_nothing_private(run, tmp_path):
     tracegym.export_checkpoint(run / "checkpoint", tmp_path / "out")
     assert leaks([run / "report.html", *(tmp_path / "out").iterdir()], "lovelace", str(run.parents[2])) == []
@@ -169,6 +170,7 @@ def test_a_runs_folder_is_its_owners(run):
     assert [each.name for each in made if mode(each) & 0o077] == []
 
 
+@pytest.mark.heavy
 def test_unfinished_work_is_private_in_a_folder_that_is_not(run, tmp_path):
     def look(*_):
         modes.update({each.suffix: mode(each) for each in tmp_path.rglob("*")})

@@ -151,6 +151,7 @@ def test_a_group_counts_as_one_task():
     assert (same.verdict, same.tasks_needed) == ("too few tasks", pytest.approx(7300, abs=1))
 
 
+@pytest.mark.heavy
 def test_intervals_cover_the_truth_where_groups_of_unequal_size_agree():
     rng, covered = random.Random(0), 0
     for _ in range(200):

@@ -129,6 +129,7 @@ def test_a_copy_replaces_no_file(policy, tmp_path):
         tracegym.evolve(policy.folder, Riddles, reviewer=ScriptedModel(agent), out=tmp_path, **SMALL)
 
 
+@pytest.mark.heavy
 def test_a_reviewer_that_hangs_or_never_gives_a_prompt_is_named(policy, reviewer):
     reviewer(8.0)
     with pytest.raises(TracegymError, match="reviewer did not answer within 3 s"):

@@ -79,6 +79,7 @@ def essence(result):
     return result.model_dump(exclude={"results": {"__all__": {"trajectory"}}})
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("stop", "store"), [(signal.SIGKILL, "s.db"), (signal.SIGINT, "s.jsonl")])
 def test_a_killed_evaluation_ends_as_one_left_alone(stop, store):
     flags = [f"--{name}={value}" for name, value in (OPTIONS | {"out": "e.json", "store": store}).items()]

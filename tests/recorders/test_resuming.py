@@ -71,6 +71,7 @@ def test_a_late_score_from_whoever_paused_it_does_not_undo_the_resumption(path):
     assert read(path) == [run("a", steps=[step("a"), step("b")], answer="end", score=Score(outcome=1))]
 
 
+@pytest.mark.heavy
 def test_processes_never_claim_the_same_run_and_a_killed_one_leaves_it_interrupted(path):
     ids = [f"run{number}" for number in range(30)]
     play(open_recorder(path), *map(paused, ids))

@@ -72,6 +72,7 @@ def test_runs_join_into_the_new_list(old, new, anchor):
     assert [item for piece in pieces for item in piece] == new
 
 
+@pytest.mark.heavy
 @seeded
 @given(name=texts, value=values, histories=st.lists(st.lists(st.integers(0, 5), max_size=7), max_size=5))
 def test_awkward_text_and_any_sequence_of_histories_come_back(path, name, value, histories):

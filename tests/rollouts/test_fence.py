@@ -421,6 +421,7 @@ def transport(request, tmp_path, monkeypatch):
         serving.join()
 
 
+@pytest.mark.heavy
 def test_an_mcp_servers_tools_are_listed_and_not_called(transport, tmp_path, recwarn):
     listed = []
 

@@ -231,6 +231,7 @@ server.run()
 '''
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("live", "content"), [([], "as recorded"), (["refund"], "refunded 1")])
 def test_a_strands_mcp_client_is_wrapped(live, content, tmp_path):
     fired = Path(tmp_path / "fired")

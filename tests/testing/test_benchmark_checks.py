@@ -266,6 +266,7 @@ def test_the_command_finds_what_varies_only_between_processes(name, failing):
     assert (result.exit_code, report["passed"]) == (len(failing), not failing)
 
 
+@pytest.mark.heavy
 def test_a_file_that_checks_itself_when_imported_starts_one_process(tmp_path):
     example = (
         blocks("docs/benchmarks.md", "python")[0] + "assert tracegym.check_plugin(Orders, tasks=5).passed"

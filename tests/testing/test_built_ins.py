@@ -56,6 +56,7 @@ def test_a_store_and_its_recorded_model_conform(tmp_path):
     assert_conforms("recorded", benchmark=f"store:{tmp_path}/traces.db")
 
 
+@pytest.mark.heavy
 def test_the_outside_benchmarks_conform(tmp_path, monkeypatch):
     from tests.plugins.benchmarks import test_cybench, test_intercode
 

@@ -40,6 +40,7 @@ def tuned(request, tmp_path_factory):
     return folder, tiny.ARCHITECTURES[request.param][1]
 
 
+@pytest.mark.heavy
 def test_the_checkpoint_ends_its_turn(tuned):
     folder, family = tuned
     assert chance_of_ending(AutoModelForCausalLM.from_pretrained(folder / "out"), family) > 0.9

@@ -22,6 +22,7 @@ def python(code):
     return "cmd:" + shlex.join([sys.executable, "-c", f"import json, socket, subprocess, sys\n{code}"])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("client", ["curl", "node"])
 def test_a_wrapper_starts_its_program_and_neither_reaches_another_server(client, tmp_path):
     with ticket_server() as tickets, ticket_server() as other:

@@ -132,6 +132,7 @@ def test_a_system_prompt_that_fits_no_variable_is_only_in_the_file(play):
     assert run.answer == "None"
 
 
+@pytest.mark.heavy
 @NEVER_CALLED
 def test_the_official_mcp_client_lists_and_calls_the_tools(play):
     code = """

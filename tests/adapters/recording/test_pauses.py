@@ -62,6 +62,7 @@ def test_another_process_resumes_in_both_kinds_of_store(url, stored):
         assert stored(lines) == [run]
 
 
+@pytest.mark.heavy
 @every_app
 def test_two_pauses_with_one_prompt_stay_apart(kind, url, stored):
     one, two = kind(url, "one"), kind(url, "two")
@@ -81,6 +82,7 @@ def test_equal_saved_states_of_lone_agents_are_told_apart_by_their_tasks(url, st
     assert [(run.task.id, len(run.steps)) for run in stored()] == [("one", 3), ("two", 2)]
 
 
+@pytest.mark.heavy
 @every_app
 def test_a_resumption_of_an_unrecorded_run_is_a_trajectory_of_its_own(kind, url, stored):
     kind(url, "other").start("Sell coffee.")

@@ -101,6 +101,7 @@ def test_a_redacted_recorder_that_cannot_resume_is_not_told_of_the_pause_that_it
     assert [len(each.trajectory.steps) for each in late.events if isinstance(each, EpisodeEnded)] == [3]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", APPS)
 def test_a_redacted_run_pauses_and_resumes(kind, url, stored):
     def app():

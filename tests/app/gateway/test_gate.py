@@ -48,6 +48,7 @@ def test_a_key_is_needed_on_every_route(start, monkeypatch):
     assert served.chat(user("Hi"), headers={"Authorization": f"bearer {KEY}", "Host": "gateway.test"})
 
 
+@pytest.mark.heavy
 def test_no_key_is_stored_or_printed_and_sigterm_is_a_clean_stop(tmp_path):
     with gateway_process(tmp_path / "traces.db", "--api-key", KEY, stderr=subprocess.PIPE) as (process, url):
         for key, status in ((KEY, 200), (f"{KEY}-wrong", 401)):
@@ -174,6 +175,7 @@ def test_the_port_is_free_again_after_a_stop_or_a_failed_start(tmp_path):
     socket.create_server(("127.0.0.1", port)).close()
 
 
+@pytest.mark.heavy
 def test_a_missing_extra_is_named():
     code = """
 import sys, tracegym

@@ -135,6 +135,7 @@ def test_a_tokenizer_that_cannot_end_a_turn_is_refused():
         ChatFormat(tokenizer)
 
 
+@pytest.mark.heavy
 def test_the_real_smollm2_tokenizer_survives_a_checkpoint(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     chat = ChatFormat(tokenizer)

@@ -30,6 +30,7 @@ def pair(serve, base, tmp_path):
         yield policy, model, servers
 
 
+@pytest.mark.heavy
 def test_each_update_is_served_under_a_new_name_and_none_is_left(serve, base, tmp_path):
     server, store, out = serve(), tmp_path / "traces.db", tmp_path / "out"
     held = []

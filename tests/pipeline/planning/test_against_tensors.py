@@ -83,6 +83,7 @@ def test_a_pass_holds_what_is_planned(architecture, rank, held, compute, fused, 
     assert planned == pytest.approx(peak.most, rel=0.1)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5"])
 def test_a_tree_of_the_budgets_size_takes_about_the_budget(architecture):
     network, tokenizer = tiny.network(

@@ -44,6 +44,7 @@ def test_a_one_card_recipe_passes_the_checks_of_a_run(name):
     assert next(iter(check_stages(small)[0].tasks("train", 0))).prompt
 
 
+@pytest.mark.heavy
 def test_the_cybench_recipe_passes_the_checks_of_a_run_and_holds_tasks_out(tmp_path, monkeypatch):
     need_bubblewrap()
     no_engine(tmp_path, monkeypatch)

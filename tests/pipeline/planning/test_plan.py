@@ -53,6 +53,7 @@ def test_qlora_quantises_the_layers_and_leaves_the_embeddings_and_head(recipe):
     assert weights == pytest.approx(2 * outer + 0.516 * (PARAMETERS - outer), abs=0.3 * GB)
 
 
+@pytest.mark.heavy
 def test_fsdp_divides_the_state_and_never_a_sequence(recipe):
     options = {"grpo": None, "sft": {"lora_rank": 0, "max_length": 40960, "batch_size": 1}}
     one, ddp, fsdp = (

@@ -109,6 +109,7 @@ def test_a_seed_gives_what_it_gives_under_balrog(id, seen):
     assert [each.split("\n") for each in texts] == seen
 
 
+@pytest.mark.heavy
 def test_the_expert_solves_every_kind_with_no_option_and_no_prompt(tmp_path, capsys):
     result = tracegym.collect("babyai", "expert", store=tmp_path / "traces.db", tasks=100)
     assert result.rate == 1
@@ -120,6 +121,7 @@ def test_the_expert_solves_every_kind_with_no_option_and_no_prompt(tmp_path, cap
     assert all(0 < sum(run.step_rewards) < 1 and not run.steps[0].tools for run in runs)
 
 
+@pytest.mark.heavy
 def test_the_expert_goes_on_from_wherever_a_student_has_got_to():
     benchmark, chance = BabyAI(), random.Random(0)
 

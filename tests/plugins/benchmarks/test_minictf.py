@@ -97,6 +97,7 @@ def test_each_call_of_the_top_tier_needs_what_only_the_call_before_it_showed():
             known |= set(shown.split())
 
 
+@pytest.mark.heavy
 def test_milestones_show_in_order_and_not_in_the_prompt_or_a_listing():
     for task in tasks(count=2 * ROUND):
         environment, shown = CTF.open(task), [result for _, result in play(task)]

@@ -17,6 +17,7 @@ def advised(benchmark, request):
     return say(move or "no advice")
 
 
+@pytest.mark.heavy
 def test_the_expert_solves_every_family_between_a_students_detours():
     benchmark, chance = MiniCTF(), random.Random(0)
     detours = ["ls -l", "cat nothing.txt", "cd /tmp", "cd .. && ls", "echo flag{guess}", "cat README"]

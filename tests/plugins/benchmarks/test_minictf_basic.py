@@ -44,6 +44,7 @@ def digest(benchmark):
     return hashlib.sha256(ascii(seen).encode()).hexdigest()
 
 
+@pytest.mark.heavy
 def test_basic_gives_the_tasks_files_tools_and_expert_calls_that_were_released():
     assert digest(open_benchmark("minictf:basic")) == RELEASED
 

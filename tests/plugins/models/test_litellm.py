@@ -156,6 +156,7 @@ def test_a_rate_limit_is_waited_out_with_longer_and_longer_pauses(patient):
     assert server.times[-1] - server.times[-2] >= 0.02 * 2**4
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("status", [429, 503])
 def test_retry_after_holds_back_a_caller_that_was_not_refused(patient, status):
     replies = iter([refusal(status, {"Retry-After": "1.5"}), say("one"), say("two")])
@@ -236,6 +237,7 @@ def test_a_malformed_reply_is_asked_for_again_and_is_then_an_infra_error(patient
     assert len(server.bodies) == 3
 
 
+@pytest.mark.heavy
 def test_a_call_that_times_out_is_made_again(patient, monkeypatch):
     release = threading.Event()
     server = patient(lambda _: say("back") if len(server.bodies) > 1 else release.wait() and None)

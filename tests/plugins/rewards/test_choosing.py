@@ -122,6 +122,7 @@ def test_options_come_from_a_file_whose_faults_have_a_line(tmp_path):
         open_rewards({"temporal_decay:soon.yaml": None})
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("name", "reason"), [("forgot", "It returned None"), ("hangs", "within 3 s")])
 def test_an_absent_component_says_why(name, reason):
     with pytest.warns(TracegymWarning):

@@ -64,6 +64,7 @@ def test_only_three_folders_can_be_written_and_each_is_limited(make):
     assert sandbox.run("rm big; echo room > a; cat a").stdout == "room\n"
 
 
+@pytest.mark.heavy
 def test_a_hang_that_ignores_signals_keeps_its_output_and_leaves_no_process(make, nap):
     result = make(seconds=2).run(f"trap '' TERM INT; echo began; setsid sleep {nap} & sleep {nap}")
     assert (result.stdout, result.exit_code) == ("began\n", 124)

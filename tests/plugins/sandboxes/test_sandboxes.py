@@ -125,6 +125,7 @@ def test_it_closes_twice_and_then_runs_nothing(make):
         sandbox.run("echo late")
 
 
+@pytest.mark.heavy
 def test_the_manuals_example_runs(capsys):
     need_bubblewrap()
     page = (Path(__file__).parents[3] / "docs/sandboxes.md").read_text()

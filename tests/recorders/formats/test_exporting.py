@@ -109,6 +109,7 @@ def value(text, otherwise):
         return otherwise
 
 
+@pytest.mark.heavy
 @seeded
 @given(runs())
 def test_native_and_atif_give_back_the_run(original):
@@ -118,6 +119,7 @@ def test_native_and_atif_give_back_the_run(original):
     assert back.model_copy(update={"tool_results": original.tool_results}) == original
 
 
+@pytest.mark.heavy
 @seeded
 @given(runs())
 def test_the_chat_formats_give_back_every_step_once_in_its_context(original):

@@ -135,6 +135,7 @@ def test_a_bad_record_is_named_and_then_nothing_or_the_rest_is_imported(fault):
     assert (done.skipped, stored()) == (1, imported(*RECORDS))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("ending", ["", "\n", "\r\n\r\n"])
 def test_a_last_line_is_named_wherever_it_is_cut(ending):
     last = json.dumps(chat("é", reward=-0.5e-7, ok=False))
@@ -190,6 +191,7 @@ def test_a_large_row_of_parquet_is_refused():
         imported_text(parquet([chat(), chat("x" * (1 << 20))]), max_record_mb=1)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "form", ["pretty-array", "wrapped", "utf-16", "gzip", "zstandard-frames", "zip", "parquet"]
 )

@@ -44,6 +44,7 @@ def sides(runs):
     return {int(re.search(r" (\d+) ", run.task.prompt)[1]): splits.of(run.task) for run in runs}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("redact", [False, True])
 @pytest.mark.parametrize("format", [*FOR_TRAINING, "native", "atif"])
 def test_a_task_keeps_its_side_through_export_and_import(format, redact):

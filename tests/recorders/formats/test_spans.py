@@ -276,6 +276,7 @@ for conventions in ("", ",gen_ai_latest_experimental"):
 '''
 
 
+@pytest.mark.heavy
 def test_a_real_strands_agent_in_the_old_conventions_and_the_new():
     with openai_server(in_turn(call("lookup", host="db"), say("yes"))) as server:
         subprocess.run([sys.executable, "-c", STRANDS, server.url], check=True)

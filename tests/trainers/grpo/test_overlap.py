@@ -88,6 +88,7 @@ def test_a_token_of_the_last_weights_is_weighed_by_its_importance_ratio():
     assert tiny.relative_error(tiny.gradient(policy.network), tiny.gradient(plain)) < 1e-4
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("options", "begins"), [({}, True), ({"deterministic": True}, False), ({"overlap": False}, False)]
 )
@@ -117,6 +118,7 @@ def test_an_interrupted_run_leaves_no_episode_running_and_resumes(base, tmp_path
     assert len(train(base, Even, tmp_path, steps=4, resume=True)) == 4
 
 
+@pytest.mark.heavy
 def test_the_time_for_which_training_holds_the_model_is_not_the_episodes():
     model = tiny.model()
     runner = Setup(Even, AgentSettings(timeout=1, max_tokens=1)).runner(model)

@@ -91,6 +91,7 @@ class Flaky(tiny.Coin):
         return Environment(tools=[toss])
 
 
+@pytest.mark.heavy
 def test_a_rollout_that_loses_its_connection_is_counted_and_is_not_a_zero(undecided, tmp_path):
     store = tmp_path / "traces.db"
     checkpoint = tracegym.train_grpo(undecided, Flaky(), out=tmp_path / "out", store=store, steps=1, **QUICK)
@@ -114,6 +115,7 @@ def test_an_unscored_rollout_does_not_move_its_groups_mean():
     assert [(each.advantage, each.weight) for each in tree.examples] == [(1, 1 / 4), (-1, 1 / 4)]
 
 
+@pytest.mark.heavy
 def test_the_weights_that_did_best_on_validation_are_kept(undecided, tmp_path):
     (tmp_path / "rewards.py").write_text(
         "def says_no(trajectory, environment):\n    return trajectory.answer == 'no'\n"

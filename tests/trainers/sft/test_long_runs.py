@@ -38,6 +38,7 @@ def work(run, limit):
     return sum(encoded), sum(rendered), examples
 
 
+@pytest.mark.heavy
 def test_steps_far_past_the_limit_are_counted_without_being_rendered():
     (encoded, rendered, short), (more, more_rendered, long) = (work(looping(n, 200), 8192) for n in (50, 500))
     assert (more < 10.5 * encoded, more_rendered) == (True, rendered)

@@ -13,7 +13,7 @@ import httpx2
 import openai
 
 from tracegym.core.errors import InputError, TracegymError, describe
-from tracegym.core.protocols import Model, Tool
+from tracegym.core.protocols import Model, Tool, as_model
 from tracegym.core.system.threads import wait
 from tracegym.core.wire import accept_request, write_response, write_stream
 
@@ -28,7 +28,7 @@ class Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     def __init__(self, model: Model) -> None:
         self.model = model
         #: Frameworks change the request for names that start with `o1`, `claude-` and the like.
-        self.name = f"tracegym/{getattr(model, 'name', type(model).__name__)}"
+        self.name = f"tracegym/{as_model(model).name}"
 
     def client(self) -> httpx2.Client:
         return httpx2.Client(transport=self, trust_env=False, timeout=None)

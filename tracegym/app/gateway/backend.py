@@ -22,7 +22,7 @@ class Backend:
     """`port` is the gateway's own. Raises InputError if the model would call it."""
 
     def __init__(self, model: Model, port: int) -> None:
-        self.name: str = getattr(model, "name", type(model).__name__)
+        self.name = model.name
         self._model, self._port, self._base_variables = model, port, _base_variables(model)
         self._refuse_a_circle()
         loop, self._stop = futures.Future[asyncio.AbstractEventLoop](), asyncio.Event()

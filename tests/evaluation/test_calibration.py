@@ -37,6 +37,11 @@ def test_the_threshold_leaves_out_the_unsure_mistakes():
     assert found.calls == 1000
 
 
+def test_the_threshold_is_not_lowered_for_mistakes_alone():
+    found = threshold_for([*flawless(500), Call("odd", 0.2, False)], 0.98)
+    assert (found.threshold, found.kept, found.agreed) == (0.9, 500, 500)
+
+
 def test_one_sure_mistake_does_not_spoil_a_large_sample():
     assert threshold_for([Call("odd", 1.0, False), *flawless(2000)], 0.98).kept == 2001
 

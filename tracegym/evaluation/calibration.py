@@ -10,6 +10,7 @@ from tracegym.core.checkpoint import Calibration
 from tracegym.core.malformed import faults_in
 from tracegym.core.trajectory import Route, Step, spoilt_by
 from tracegym.evaluation.agreement import is_free_text
+from tracegym.evaluation.statistics import independence, kish_weight
 
 #: The chance that a promise is false, at most.
 RISK = 0.05
@@ -69,10 +70,11 @@ def threshold_for(calls: Sequence[Call], agreement: float) -> Calibration:
                 break
             passed.append(cut)
     if passed:
-        best = min(passed, key=lambda each: each.threshold)
+        # Every one of them keeps the promise. To go lower for nothing but mistakes would gain nothing.
+        best = max(passed, key=lambda each: (each.kept - each.wrong, each.threshold))
         counts = {"calls": len(calls), "kept": best.kept, "agreed": best.kept - best.wrong}
         return Calibration.model_validate({"threshold": best.threshold, "agreement": agreement, **counts})
-    runs = _worth(Counter(each.run for each in calls))
+    runs = len(calls) * independence([each.run for each in calls])
     promise = f"To promise {100 * agreement:g}% agreement"
     if runs < least:
         shortfall = (
@@ -116,12 +118,7 @@ def _cuts(calls: Sequence[Call]) -> Iterator[_Cut]:
             squares += 2 * sizes[call.run] + 1
             sizes[call.run] += 1
             kept, wrong = kept + 1, wrong + (not call.agrees)
-        yield _Cut(threshold, kept, wrong, kept**2 / squares)
-
-
-def _worth(sizes: Counter[Hashable]) -> float:
-    """Kish's effective size: (Σm)² / Σm²."""
-    return sizes.total() ** 2 / (sum(size**2 for size in sizes.values()) or 1)
+        yield _Cut(threshold, kept, wrong, kept * kish_weight(kept, squares))
 
 
 def _chance_of_so_few(wrong: float, trials: float, rate: float) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
 
-from tracegym.evaluation.statistics import wilson
+from tracegym.evaluation.statistics import kish_weight, wilson
 
 #: "Of late" is tried as each of these numbers of days, up to the last day with a call.
 _WINDOWS = (1, 7, 14, 28)
@@ -36,8 +36,8 @@ class Count:
 
     @property
     def worth(self) -> tuple[float, float]:
-        """The independent hits and calls that these are worth: each times Σm / Σm² (Kish)."""
-        weight = self.calls / (self.squares or 1)
+        """The independent hits and calls that these are worth."""
+        weight = kish_weight(self.calls, self.squares)
         return self.hits * weight, self.calls * weight
 
     @property

@@ -33,7 +33,7 @@ def wilson(solved: float, tasks: float) -> tuple[float, float]:
 
 def share_interval(shares: Sequence[Fraction], groups: Groups = ()) -> tuple[float, float]:
     """The 95% interval for the mean of the tasks' shares of solved attempts: Wilson's, on `_worth`·n."""
-    weight = _worth(shares) * _independence(groups)
+    weight = _worth(shares) * independence(groups)
     return wilson(weight * math.fsum(shares), weight * len(shares))
 
 
@@ -48,9 +48,14 @@ def _worth(values: Sequence[Fraction]) -> float:
     return (math.fsum(map(abs, each)) + rest) / (math.fsum(value * value for value in each) + rest)
 
 
-def _independence(groups: Groups) -> float:
-    """What a task is worth if each group counts as one: Σm / Σm², over the groups' sizes m (Kish)."""
-    return len(groups) / sum(size**2 for size in Counter(groups).values()) if groups else 1.0
+def kish_weight(members: int, squares: int) -> float:
+    """What a member is worth if each group counts as one: Σm / Σm², over the groups' sizes m."""
+    return members / squares if squares else 1.0
+
+
+def independence(groups: Groups) -> float:
+    """`kish_weight`, given the group of each member."""
+    return kish_weight(len(groups), sum(size**2 for size in Counter(groups).values()))
 
 
 def pass_at_k(solved: int, attempts: int, k: int) -> Fraction:
@@ -102,7 +107,7 @@ def sign_flip_p_value(differences: Sequence[Fraction], groups: Groups = ()) -> f
 
 def paired_counts(differences: Sequence[Fraction], groups: Groups = ()) -> tuple[float, float, float]:
     """The tasks gained, lost and in all, with one attempt each, that these differences are worth."""
-    weight = _worth(differences) * _independence(groups)
+    weight = _worth(differences) * independence(groups)
     gained, lost = (math.fsum(max(0.0, sign * float(each)) for each in differences) for sign in (1, -1))
     return weight * gained, weight * lost, weight * len(differences)
 

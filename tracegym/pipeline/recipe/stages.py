@@ -2,7 +2,7 @@
 
 import gc
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -66,16 +66,14 @@ class Stages:
             self._measure("evolve", self._final)
         return None
 
-    def _trained(
-        self, model: str | Path, last: Path, only: Collection[str] | None = None
-    ) -> Iterator[tuple[str, Path]]:
-        """Each training's name and checkpoint, once it is done. `only` are the runs that SFT may learn."""
+    def _trained(self, model: str | Path, last: Path, **for_sft: Any) -> Iterator[tuple[str, Path]]:
+        """Each training's name and checkpoint, once it is done. `for_sft` overrides the recipe's section."""
         for name in self._recipe.trainings:
             out = last if name == [*self._recipe.trainings][-1] else self._folder.path / name
-            self._train(name, model, out, only)
+            self._train(name, model, out, for_sft)
             yield name, (model := out)
 
-    def _train(self, name: str, model: str | Path, out: Path, only: Collection[str] | None) -> None:
+    def _train(self, name: str, model: str | Path, out: Path, for_sft: dict[str, Any]) -> None:
         recipe = self._recipe
         if not (out / "config.json").exists():
             store = (recipe.own_traces or self._collect()) if name == "sft" else self._store
@@ -83,7 +81,7 @@ class Stages:
             options |= {"out": out, "store": store, "resume": True, "on_step": self._step}
             with self._working_on(name):
                 if name == "sft":
-                    train_sft(model, only=only, **options)
+                    train_sft(model, **options | for_sft)
                 else:
                     (train_grpo if name == "grpo" else train_dagger)(model, recipe.benchmark, **options)
         self._folder.finish(name)

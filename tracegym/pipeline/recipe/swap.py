@@ -1,6 +1,7 @@
 """A recipe on `steps:`: trains on what is new in the store, calibrates, and keeps the better checkpoint."""
 
 import json
+import math
 import random
 import shutil
 from pathlib import Path
@@ -26,8 +27,9 @@ from tracegym.pipeline.recipe.stages import Stages
 from tracegym.pipeline.resuming import FREE
 
 _FILE = "learnt.json"
-#: For each new run, this many old ones are learnt again. The new ones are mostly the calls that fell back.
-_REHEARSED = 0.5
+#: A later round takes smaller batches where that brings it nearer to this many updates. With a few dozen, a
+#: new rule spills over onto the old cases that resemble it.
+_LEAST_UPDATES = 128
 
 
 class _Learnt(Noun):
@@ -95,15 +97,25 @@ class SwapRound(Stages):
             return {"checkpoint": "nothing_new", "new_runs": 0}
         self._keep(under_way=new)
         old = sorted(known.intersection(present))
-        again = random.Random(self._recipe.seed).sample(old, min(len(old), int(_REHEARSED * len(new))))
-        start = self._final if had_one else self._recipe.model
-        list(self._trained(start, self._candidate, {*new, *again}))
+        # The new runs are mostly those that fell back, so as many old ones are learnt again.
+        runs = {*new, *random.Random(self._recipe.seed).sample(old, min(len(old), len(new)))}
+        if had_one:
+            list(self._trained(self._final, self._candidate, only=runs, **self._batches_for(len(runs))))
+        else:
+            list(self._trained(self._recipe.model, self._candidate, only=runs))
         outcome = self._choose(had_one) | {"new_runs": len(new)}
         if outcome["checkpoint"] == "rejected":
             self._keep(outcome=outcome, under_way=[], rejected=new, rejected_with=settings)
         else:
             self._keep(outcome=outcome, under_way=[], rejected=[], runs=[*known, *new])
         return outcome
+
+    def _batches_for(self, runs: int) -> dict[str, float]:
+        """The rate falls with the root of the batch's size, which keeps the noise of Adam's steps level."""
+        if not (section := self._recipe.sft):
+            return {}
+        size = min(section.batch_size, max(runs * section.epochs // _LEAST_UPDATES, 1))
+        return {"batch_size": size, "learning_rate": section.peak_rate * math.sqrt(size / section.batch_size)}
 
     def _choose(self, had_one: bool) -> dict[str, Any]:
         """On the validation split, the new one must agree as often, and keep a promise if the old can."""

@@ -218,6 +218,15 @@ def spoilt_by(said: object) -> str | None:
     return _SPOILT.get(finish_of(said) or "")
 
 
+def status_after(last: Step) -> tuple[Status, str | None]:
+    """For a run of which only the model's side is known: how it ended, and why if it has no answer."""
+    finish = finish_of(last.finish_reason)
+    if finish not in ("length", "content_filter", "error"):
+        return "done", None
+    by_the_model = finish == "length" or last.finish_reason in MALFORMED
+    return "truncated" if by_the_model else "infra_error", f"The last reply {spoilt_by(finish)}."
+
+
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 

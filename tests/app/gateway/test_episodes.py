@@ -160,14 +160,18 @@ def test_a_named_episode_is_continued_without_its_name_only_if_no_other_fits(sta
     assert [served.chat(user("Hi"), reply, user("More"))[1] for _ in range(2)] == [plain, with_name]
 
 
-def test_a_demanded_call_is_an_answer_and_a_cut_reply_is_not(start):
+@pytest.mark.parametrize(
+    ("finish", "status"),
+    [("length", "truncated"), ("content_filter", "infra_error"), ("error", "infra_error")],
+)
+def test_a_demanded_call_is_an_answer_and_a_cut_reply_is_not(start, finish, status):
     class Cut(ScriptedModel):
         async def complete(self, request):
-            return Step.answering(request, say("It was"), finish_reason="length")
+            return Step.answering(request, say("It was"), finish_reason=finish)
 
     start().chat(user("Hi"), tools=[LOOK], tool_choice="required")
     (served := start(Cut(None))).chat(user("Hi"))
-    assert [(run.status, run.answer) for run in served.runs()] == [("done", '{"n": 1}'), ("truncated", None)]
+    assert [(run.status, run.answer) for run in served.runs()] == [("done", '{"n": 1}'), (status, None)]
 
 
 def test_an_idle_episode_is_interrupted_and_a_late_result_still_joins(start):

@@ -13,7 +13,17 @@ from tracegym.core.episode import Event, EventRecorder, FanOut, Listeners, Secon
 from tracegym.core.errors import InfraError, InputError, LimitError, TracegymError, describe, warn
 from tracegym.core.protocols import Recorder
 from tracegym.core.stored import GATEWAY_TAGS
-from tracegym.core.trajectory import Reply, Status, Step, Task, ToolResult, Trajectory, given_score, task_of
+from tracegym.core.trajectory import (
+    Reply,
+    Status,
+    Step,
+    Task,
+    ToolResult,
+    Trajectory,
+    given_score,
+    status_after,
+    task_of,
+)
 from tracegym.recorders.redaction import RedactingRecorder, Redactor
 from tracegym.recorders.redaction.placeholders import PLACEHOLDER
 from tracegym.recorders.sqlite.labels import agrees
@@ -77,8 +87,9 @@ class _Served:
         self._set(steps=[*self.run.steps, step])
         self._calls.add(step.output.tool_calls, step.agent)
         self.size, self.used = self.size + _size(step, request_bytes), time.monotonic()
-        if step.finish_reason == "length":
-            self.end("truncated", "The last reply was cut off.")
+        status, cause = status_after(step)
+        if cause:
+            self.end(status, cause)
         # A call that the client demanded is structured output, for which no result need come.
         elif not step.output.tool_calls or step.tool_choice not in (None, "none"):
             self._set(answer=_answer(step))

@@ -10,7 +10,7 @@ from tracegym.core import trajectory
 from tracegym.core.formats import Lose, Record
 from tracegym.core.message import Message, ToolCall, ToolSchema
 from tracegym.core.splits import NEITHER
-from tracegym.core.trajectory import Score, Step, Task, ToolResult, Trajectory, spoilt_by
+from tracegym.core.trajectory import Score, Step, Task, ToolResult, Trajectory, spoilt_by, status_after
 from tracegym.recorders.formats.conversion.json_values import as_name, as_outcome, first_object, mapping
 from tracegym.recorders.formats.conversion.messages import Turn, read_tools
 
@@ -54,7 +54,7 @@ def run_of(steps: list[Step], results: list[ToolResult], **fields: Any) -> Traje
     usual = {
         "id": "",
         "task": task_of(prompt_of(steps)),
-        "status": "interrupted" if not last else "truncated" if last.finish_reason == "length" else "done",
+        "status": status_after(last)[0] if last else "interrupted",
         "origin": "imported",
         "answer": last.output.content if last and not last.output.tool_calls else None,
         "started_at": min(starts, default=None),

@@ -1,5 +1,6 @@
 """The base classes of data and of settings."""
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -24,16 +25,17 @@ class Settings(Noun):
         try:
             super().__init__(**values)
         except ValidationError as error:
-            faults = (
-                f"There is no option {each['loc'][-1]}"
-                if each["type"] == "extra_forbidden"
-                else each["msg"].removeprefix("Value error, ")
-                if not each["loc"]
-                else f"{'.'.join(map(str, each['loc']))} is {each['input']!r}: {each['msg']}"
-                for each in error.errors()
-            )
-            raise InputError("; ".join(faults) + ".") from None
+            raise InputError("; ".join(map(_fault, error.errors())) + ".") from None
 
     def part(self, kind: type[S]) -> S:
         """Those of these settings that `kind` has."""
         return kind(**{name: value for name, value in self if name in kind.model_fields})
+
+
+def _fault(error: Mapping[str, Any]) -> str:
+    where, said = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ").rstrip(".")
+    if error["type"] == "extra_forbidden":
+        return f"There is no option {error['loc'][-1]}"
+    if isinstance(error.get("ctx", {}).get("error"), InputError) and isinstance(error["input"], Mapping):
+        return f"{where}: {said}" if where else said  # settings within these have named their own fault
+    return f"{where} is {error['input']!r}: {said}" if where else said

@@ -43,6 +43,11 @@ class Pair(ModelWrapper):
         self.aside.finish()
 
 
+def audited_share(usual: float, doubted: bool) -> float:
+    """After a doubt, a conversation may be new to the model, whose sure mistakes there need correcting."""
+    return 1 if usual and doubted else usual
+
+
 def _beside(step: Step, second: Reply | None, route: Route | None) -> Step:
     return settled(step)[0].model_copy(update={"second": second, "route": route})
 
@@ -124,8 +129,7 @@ class Fallback(Pair):
         *earlier, whole = accumulate(request.messages, lambda key, each: hash((key, *_said(each))), initial=0)
         doubted = self.aside.doubted
         if small and route == "kept":
-            # In a conversation that is new to it, a model's sure mistakes would otherwise never be corrected.
-            share = 1 if self._audit and not set(earlier).isdisjoint(doubted.copy()) else self._audit
+            share = audited_share(self._audit, not set(earlier).isdisjoint(doubted.copy()))
             audit = self.aside.ask(self.models[0], request) if self._random.random() < share else None
             return PendingStep.of(_beside(small, None, route), audit)
         if route == "unsure":

@@ -15,7 +15,7 @@ from tracegym.core.noun import Settings
 from tracegym.core.protocols import Adapter, Model, as_model
 from tracegym.core.settings import RoundSettings, SamplerSettings
 from tracegym.core.specs import ModelSpec, full_model_spec, open_adapter, open_benchmark, open_model
-from tracegym.core.stored import Recordings
+from tracegym.core.stored import RecordedCalls, Recordings
 from tracegym.core.system.references import name_of
 from tracegym.core.trajectory import Task
 from tracegym.core.verifiers import load_verifier, with_verifier
@@ -133,10 +133,7 @@ class AgentSettings(SamplerSettings, Limits):
         return Limits(**{name: value for name, value in self if name in Limits.model_fields and value})
 
 
-class SpendingSettings(Settings):
-    max_cost: float | None = Field(
-        default=None, gt=0, description="Stop at this many dollars, counted over all sittings of the run."
-    )
+class PriceSettings(Settings):
     input_price: float | None = Field(
         default=None, ge=0, description="Dollars for a million input tokens. Left out: litellm's price."
     )
@@ -154,6 +151,12 @@ class SpendingSettings(Settings):
         return self.input_price, self.output_price
 
 
+class SpendingSettings(PriceSettings):
+    max_cost: float | None = Field(
+        default=None, gt=0, description="Stop at this many dollars, counted over all sittings of the run."
+    )
+
+
 def _open_agent(spec: str | Callable[..., Any]) -> Adapter | AgentFunction:
     return open_program(spec) if isinstance(spec, str) and spec.startswith("cmd:") else open_agent(spec)
 
@@ -161,7 +164,8 @@ def _open_agent(spec: str | Callable[..., Any]) -> Adapter | AgentFunction:
 class Setup:
     """A benchmark and the agent that plays it, checked at once. Weights are loaded only by `runner`."""
 
-    def __init__(self, benchmark: BenchmarkSpec, settings: AgentSettings) -> None:
+    def __init__(self, benchmark: BenchmarkSpec, settings: AgentSettings, student: str | None = None) -> None:
+        """`student` is the local model that plays. On recorded calls, its own replies are left out."""
         with about("vllm"):
             check_settings(settings, settings.training)
         if settings.ray is not None:
@@ -174,7 +178,15 @@ class Setup:
         if settings.verifier is not None:
             with about("verifier"):
                 self.benchmark = with_verifier(self.benchmark, settings.verifier)
-        of_store = self.benchmark.verifier if isinstance(self.benchmark, Recordings) else None
+        if isinstance(self.benchmark, RecordedCalls):
+            if isinstance(self.agent, AgentFunction):
+                with about("agent"):
+                    raise InputError(
+                        "steps: puts recorded requests to the model, and runs no agent. Leave it out."
+                    )
+            if student:
+                self.benchmark = self.benchmark.for_student(student)
+        of_store = self.benchmark.verifier if isinstance(self.benchmark, Recordings | RecordedCalls) else None
         #: The one that was given, or else named for the store. None for the benchmark's own.
         self.verifier = settings.verifier or of_store
         self._settings = settings.on(self.benchmark)

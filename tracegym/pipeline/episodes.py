@@ -14,7 +14,7 @@ from pydantic import Field, field_validator
 from tracegym.core.benchmark import Benchmark, draw_tasks, fingerprint_of
 from tracegym.core.checkpoint import FILE, Checkpoint
 from tracegym.core.episode import Listeners, Sink, StoreSpec
-from tracegym.core.errors import InputError, TracegymError, about, describe, warn
+from tracegym.core.errors import InputError, TracegymError, describe, warn
 from tracegym.core.hashing import derive_seed, text_hash, value_hash, weights_hash
 from tracegym.core.overlap import Overlap
 from tracegym.core.prompts import with_system_prompt
@@ -105,9 +105,8 @@ class Episodes:
         options: EpisodeOptions,
         tasks: list[Task] | None = None,
     ) -> None:
-        self._spec, self._model, self.setup = benchmark, model, Setup(benchmark, options)
-        self._name = None if model is None else hf_name(model)
-        for_student(self.setup, self._name)
+        self._spec, self._model, self._name = benchmark, model, None if model is None else hf_name(model)
+        self.setup = Setup(benchmark, options, self._name)
         self.options = options.on(self.setup.benchmark).model_copy(update={"verifier": self.setup.verifier})
         self._unavailable: list[Unavailable] = []
         #: Tasks that are left out of the run, with the reason.
@@ -391,18 +390,6 @@ class Episodes:
             return evaluation
         tasks = [*draw_tasks(benchmark, self.options.split, self.options.seed)]
         return evaluation.model_copy(update={"agreement": Agreement.of(evaluation, benchmark, tasks)})
-
-
-def for_student(setup: Setup, name: str | None) -> None:
-    """On recorded calls no agent is run, and a local model is never held against its own replies."""
-    if not isinstance(calls := setup.benchmark, RecordedCalls):
-        return
-    if isinstance(setup.agent, AgentFunction):
-        with about("agent"):
-            raise InputError("steps: puts recorded requests to the model, and runs no agent. Leave it out.")
-    setup.verifier = setup.verifier or calls.verifier
-    if name:
-        setup.benchmark = calls.for_student(name)
 
 
 def _hidden(benchmark: Benchmark, task: Task) -> list[object]:

@@ -22,7 +22,6 @@ from tracegym.core.system.progress import note
 from tracegym.engine.vllm.serving import served
 from tracegym.pipeline.agents import AgentSettings, BenchmarkSpec, Setup
 from tracegym.pipeline.destinations import check_folder, check_store, recording_to
-from tracegym.pipeline.episodes import for_student
 from tracegym.pipeline.models import Location, checkpoint_of, trainable_name
 from tracegym.pipeline.resuming import forget, open_log, unfinished
 from tracegym.pipeline.tracking import check_trackers, open_trackers
@@ -170,8 +169,7 @@ class Training:
 
 def check_rounds(benchmark: BenchmarkSpec, options: RoundOptions, student: str | None = None) -> Setup:
     """Refuse tiers that have no task, and validation that has none, before a model is loaded."""
-    setup = Setup(benchmark, options)
-    for_student(setup, student)
+    setup = Setup(benchmark, options, student)
     for tiers in [tiers for tiers, _ in options.schedule] or [options.difficulty]:
         setup.check(next(training_tasks(setup.benchmark, options.seed, tiers)))
     if options.curriculum == "fixed":

@@ -104,7 +104,10 @@ def test_a_second_run_learns_what_fell_back_and_not_the_small_models_own_replies
     swap = tracegym.run(recipe(), "run").swap
     assert (swap.checkpoint, swap.new_runs) == ("replaced", 32)
     assert (swap.validation.before, swap.validation.after) == (pytest.approx(20 / 36), 1)
-    assert [stage.data["trajectories"] for stage in Checkpoint.read("run/checkpoint").recipe] == [40, 32 + 16]
+    stages = Checkpoint.read("run/checkpoint").recipe
+    assert [stage.data["trajectories"] for stage in stages] == [40, 32 + 32]
+    assert [len(stage.history) for stage in stages] == [75, 150]  # batches of 8 would give the second 120
+    assert stages[1].settings["learning_rate"] == pytest.approx(0.01 * (7 / 8) ** 0.5)
     assert weights_hash(tmp_path / "run/previous") == before
     assert not (tmp_path / "run/candidate").exists()
 
@@ -191,7 +194,10 @@ def test_a_threshold_is_set_on_labelled_tasks_too(report, tmp_path):
         ({"sft": {"hold_out": False}}, "sft.hold_out: The threshold"),
         ({"eval": {"temperature": 1}}, "eval.temperature"),
         ({"collect": {"tasks": 3}}, "collect: A recipe on steps:"),
-        ({"calibrate": {"input_price": 1}}, "both input_price and output_price"),
+        (
+            {"calibrate": {"input_price": 1}},
+            r"^calibrate: Give both input_price and output_price, .* tokens\.$",
+        ),
         ({"benchmark": "minictf"}, "calibrate: A recipe calibrates on"),
     ],
 )

@@ -174,8 +174,6 @@ def _against_swapping(recipe: Recipe) -> Iterator[tuple[tuple[str, ...], str]]:
                 ("eval", key),
                 "The swap is measured as it is deployed, on the whole test split. Leave it out.",
             )
-    if (recipe.calibrate.input_price is None) != (recipe.calibrate.output_price is None):
-        yield ("calibrate",), "Give both input_price and output_price, in dollars for a million tokens."
 
 
 def _check_teacher(options: Collect, benchmark: Benchmark) -> None:

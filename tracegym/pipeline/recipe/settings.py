@@ -18,7 +18,7 @@ from tracegym.core.noun import Settings
 from tracegym.core.readers.documents import Document, read_yaml
 from tracegym.core.registry import registry
 from tracegym.core.settings import TrainSettings
-from tracegym.pipeline.agents import AgentSettings
+from tracegym.pipeline.agents import AgentSettings, PriceSettings
 from tracegym.pipeline.calibrate import Promise
 from tracegym.pipeline.collect import CollectOptions
 from tracegym.pipeline.dagger import DAggerOptions
@@ -66,13 +66,8 @@ class Eval(EvalOptions):
     USUAL_TASKS = 200
 
 
-class Calibrate(Promise):
-    """For `steps:` alone."""
-
-    input_price: float | None = Field(
-        default=None, ge=0, description="The recorded model's dollars for a million input tokens."
-    )
-    output_price: float | None = Field(default=None, ge=0, description="The same for output tokens.")
+class Calibrate(PriceSettings, Promise):
+    """For `steps:` alone. The prices are the recorded model's."""
 
 
 class Recipe(AgentSettings):
@@ -167,11 +162,20 @@ RecipeSpec = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 
 def read_recipe(given: RecipeSpec) -> tuple[Recipe, Document | None]:
     """The document is None for a recipe that was not given as a file."""
-    if not isinstance(given, str | os.PathLike):
-        return given if isinstance(given, Recipe) else Recipe(**given), None
-    document = read_yaml(given)
-    document.value = _beside(Path(given).expanduser().resolve().parent, document.value)
-    return document.parse(Recipe), document
+    try:
+        if not isinstance(given, str | os.PathLike):
+            return given if isinstance(given, Recipe) else Recipe(**given), None
+        document = read_yaml(given)
+        document.value = _beside(Path(given).expanduser().resolve().parent, document.value)
+        return document.parse(Recipe), document
+    except InputError as error:
+        error.args = (_in_keys(error),)
+        raise
+
+
+def _in_keys(error: InputError) -> str:
+    """A section's checks name its options as the command's flags."""
+    return _FLAG.sub(lambda flag: flag[1].replace("-", "_"), str(error))
 
 
 @contextmanager
@@ -184,7 +188,7 @@ def locating_faults(recipe: Recipe, document: Document | None) -> Iterator[None]
             raise
         if keys[0] in SECTIONS and len(keys) > 1 and keys[1] in recipe.inherited(getattr(recipe, keys[0])):
             keys = keys[1:] if keys[1] in recipe.model_fields_set else keys[:1]
-        problem = _FLAG.sub(lambda flag: flag[1].replace("-", "_"), str(error))
+        problem = _in_keys(error)
         if document:
             raise document.fault(keys, problem) from None
         raise InputError(f"{'.'.join(keys)}: {problem}") from None

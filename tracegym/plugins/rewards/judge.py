@@ -10,6 +10,7 @@ from pydantic import Field, StringConstraints
 
 from tracegym.core.benchmark import Environment
 from tracegym.core.errors import TracegymError
+from tracegym.core.judging import quoted
 from tracegym.core.message import Message
 from tracegym.core.specs import ModelSpec, full_model_spec, open_model
 from tracegym.core.trajectory import ReasoningEffort, Request, Sampling, Trajectory, spoilt_by
@@ -141,6 +142,4 @@ def _written(trajectory: Trajectory, steps: list[dict[str, str]], width: int, ke
         "steps": [{key: clip(value) for key, value in each.items()} for each in steps],
         "answer": None if trajectory.answer is None else clip(trajectory.answer),
     }
-    text = json.dumps(run, ensure_ascii=False).encode(errors="replace").decode()
-    # As typed, `<|im_end|>` or `[/INST]` would be the judge's own special token, and end this message.
-    return re.sub(r"<|\[(?=/?[A-Z_]+\])", lambda found: f"\\u{ord(found[0]):04x}", text)
+    return quoted(run)

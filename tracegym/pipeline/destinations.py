@@ -2,13 +2,47 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
-from tracegym.core.episode import Closable, Located, Sink, StoreSpec, layers, open_recorder
+from pydantic import Field, field_validator
+
+from tracegym.core.episode import Closable, Listeners, Located, Sink, StoreSpec, layers, open_recorder
 from tracegym.core.errors import InputError
+from tracegym.core.noun import Settings
+from tracegym.core.protocols import Recorder
 from tracegym.core.registry import registry
+from tracegym.recorders.redaction import RedactingRecorder, Redactor
+
+
+class RedactionSettings(Settings):
+    """Of every command that stores episodes."""
+
+    redact: bool = Field(
+        default=False, description="Keep keys, passwords and e-mail addresses out of the store."
+    )
+    redact_pattern: list[str] = Field(
+        default=[], description="Also redact what this regular expression matches. May be repeated."
+    )
+
+    def __init__(self, /, **values: Any) -> None:
+        super().__init__(**values)
+        if self.redact_pattern:
+            Redactor(self.redact_pattern)  # a bad pattern is refused before a model is loaded
+
+    @field_validator("redact_pattern", mode="before")
+    @classmethod
+    def _patterns(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given or []
+
+    @property
+    def redacts(self) -> bool:
+        return self.redact or bool(self.redact_pattern)
+
+    def redactor(self) -> Redactor | None:
+        return Redactor(self.redact_pattern) if self.redacts else None
 
 
 def check_folder(folder: Path, names: Iterable[str] = (), flag: str = "--out") -> None:
@@ -56,14 +90,25 @@ def check_store(store: StoreSpec | None) -> None:
 
 
 @contextmanager
-def recording_to(store: StoreSpec | None) -> Iterator[Sink]:
-    """A store that cannot be opened is an error here, since it was asked for before any work began."""
-    recorder = None if store is None else open_recorder(store)
-    try:
-        yield Sink(recorder)
-    finally:
+def recording_to(
+    store: StoreSpec | None,
+    redactor: Redactor | None = None,
+    within: Callable[[Recorder], Recorder] = lambda recorder: recorder,
+) -> Iterator[Sink]:
+    """A store that cannot be opened is an error here, since it was asked for before any work began.
+
+    `within` wraps the store's recorder, and gets the runs once they are redacted.
+    """
+    with ExitStack() as stack:
+        recorder = None if store is None else open_recorder(store)
         if recorder is not store and isinstance(recorder, Closable):
-            recorder.close()
+            stack.callback(recorder.close)
+        stores = [] if recorder is None else [within(recorder)]
+        if redactor is None:
+            yield Sink(stores)
+        else:
+            clean = (RedactingRecorder(each, redactor) for each in (*stores, Listeners()))
+            yield Sink([stack.enter_context(closing(each)) for each in clean], listeners=False)
 
 
 def path_of(store: StoreSpec | None) -> Path | None:

@@ -2,23 +2,23 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from tracegym.core.benchmark import Benchmark, draw_tasks, fingerprint_of
 from tracegym.core.checkpoint import FILE, Checkpoint
-from tracegym.core.episode import Listeners, Sink, StoreSpec
+from tracegym.core.episode import StoreSpec
 from tracegym.core.errors import InputError, TracegymError, describe, warn
 from tracegym.core.hashing import derive_seed, text_hash, value_hash, weights_hash
 from tracegym.core.overlap import Overlap
 from tracegym.core.prompts import with_system_prompt
-from tracegym.core.protocols import Model, as_model, unwrapped
+from tracegym.core.protocols import Model, Recorder, as_model, unwrapped
 from tracegym.core.specs import ModelSpec, open_model
 from tracegym.core.splits import content_hash, likeness
 from tracegym.core.stored import RecordedCalls, Recordings
@@ -30,12 +30,11 @@ from tracegym.engine.vllm.serving import served
 from tracegym.evaluation.provenance import PromptSource, Provenance, code_hash, hub_revision, versions
 from tracegym.evaluation.results import Agreement, Evaluation, Unavailable
 from tracegym.pipeline.agents import AgentSettings, BenchmarkSpec, Setup, SpendingSettings, first_tasks
-from tracegym.pipeline.destinations import check_store, path_of, recording_to
+from tracegym.pipeline.destinations import RedactionSettings, check_store, path_of, recording_to
 from tracegym.pipeline.models import check_model, hf_name, local_folder
 from tracegym.pipeline.outcomes import Job, Outcomes
 from tracegym.pipeline.resuming import budget_in, inputs_hash, known_by_name, open_log
 from tracegym.plugins.models.recorded import Answers
-from tracegym.recorders.redaction import Redactor, redacted
 from tracegym.recorders.solves import SolvesOnly
 from tracegym.rollouts.agent_function import AgentFunction
 from tracegym.rollouts.runner import Runner
@@ -45,7 +44,7 @@ from tracegym.rollouts.spending import CAP_REACHED, Budget, Metered, no_price, p
 Meter = Callable[[Model], Model]
 
 
-class EpisodeOptions(SpendingSettings, AgentSettings):
+class EpisodeOptions(RedactionSettings, SpendingSettings, AgentSettings):
     #: How many tasks of an endless split are run, if `tasks` is left out.
     USUAL_TASKS: ClassVar[int] = 100
 
@@ -63,30 +62,10 @@ class EpisodeOptions(SpendingSettings, AgentSettings):
         default=True, description="Use the checkpoint's evolved prompt, if it has one."
     )
     keep_solved: bool = Field(default=False, description="Store only verified solves, without duplicates.")
-    redact: bool = Field(
-        default=False, description="Keep keys, passwords and e-mail addresses out of the store."
-    )
-    redact_pattern: list[str] = Field(
-        default=[], description="Also redact what this regular expression matches. May be repeated."
-    )
-
-    def __init__(self, /, **values: Any) -> None:
-        super().__init__(**values)
-        if self.redact_pattern:
-            Redactor(self.redact_pattern)  # a bad pattern is refused before a model is loaded
-
-    @field_validator("redact_pattern", mode="before")
-    @classmethod
-    def _patterns(cls, given: Any) -> Any:
-        return [given] if isinstance(given, str) else given or []
 
     def count(self, benchmark: Benchmark) -> int | None:
         """How many tasks to run. None for all."""
         return self.tasks or (None if benchmark.ends(self.split) else self.USUAL_TASKS)
-
-    @property
-    def redacts(self) -> bool:
-        return self.redact or bool(self.redact_pattern)
 
 
 class Episodes:
@@ -145,7 +124,13 @@ class Episodes:
             budget = budget_in(log, options.max_cost)
             if outcomes.pending:
                 runner = self._runner(self._open(stack), budget)
-                with self._sink(store, outcomes) as sink:
+
+                def kept(recorder: Recorder) -> Recorder:
+                    if options.keep_solved:
+                        return SolvesOnly(recorder, path_of(store), outcomes.mark_duplicate)
+                    return recorder
+
+                with recording_to(store, options.redactor(), kept) as sink:
                     self._play(replace(runner, sink=sink), outcomes, budget)
             evaluation = self._evaluation(outcomes, provenance, budget)
             if out is not None:
@@ -324,19 +309,6 @@ class Episodes:
         if isinstance(agent := runner.adapter, AgentFunction):
             agent = replace(agent, kept={role: meter(model) for role, model in agent.kept.items()})
         return replace(runner, model=self._wrapped(meter(runner.model), meter), adapter=agent)
-
-    @contextmanager
-    def _sink(self, store: StoreSpec | None, outcomes: Outcomes) -> Iterator[Sink]:
-        with ExitStack() as stack:
-            recorder = stack.enter_context(recording_to(store)).recorder
-            if recorder is not None and self.options.keep_solved:
-                recorder = SolvesOnly(recorder, path_of(store), outcomes.mark_duplicate)
-            if recorder is None or not self.options.redacts:
-                yield Sink(recorder)
-                return
-            # Outermost, so that solves are compared in the form in which the store has them.
-            both = (redacted(each, self.options.redact_pattern) for each in (recorder, Listeners()))
-            yield Sink([stack.enter_context(closing(each)) for each in both], listeners=False)
 
     def _play(self, runner: Runner, outcomes: Outcomes, budget: Budget) -> None:
         jobs = {job.seed: job for job in outcomes.jobs}

@@ -20,14 +20,14 @@ from tracegym.core.trajectory import Request, Step, Task
 from tracegym.engine.vllm.serving import served
 from tracegym.evaluation.provenance import code_hash
 from tracegym.pipeline.agents import AgentSettings, BenchmarkSpec, Setup, first_tasks
-from tracegym.pipeline.destinations import check_folder, check_store, recording_to
+from tracegym.pipeline.destinations import RedactionSettings, check_folder, check_store, recording_to
 from tracegym.pipeline.models import Location, check_access, check_model, checkpoint_of, trainable_name
 from tracegym.pipeline.resuming import FREE, forget, hash_of_tasks, inputs_hash, open_log, unfinished
 from tracegym.pipeline.training import check_destination, clear_scratch
 from tracegym.trainers.export.folder import staging
 
 
-class EvolveOptions(AgentSettings):
+class EvolveOptions(RedactionSettings, AgentSettings):
     """The flags of `tracegym evolve`."""
 
     episodes: int = Field(default=300, ge=1, description="The search stops once it has used this many.")
@@ -87,7 +87,7 @@ def evolve(
     with (
         served(name, chosen) if chosen.vllm else nullcontext(open_model(model)) as policy,
         closing(open_log(folder, "evolve", inputs)) as log,
-        recording_to(store) as sink,
+        recording_to(store, chosen.redactor()) as sink,
     ):
         critic = _Reasoning(open_model(reviewer), chosen.reasoning_effort)
         runner = setup.runner(policy, sink=sink, temperature=0.0, tags={"stage": "rollout", "for": "evolve"})

@@ -21,7 +21,7 @@ from tracegym.core.system.launcher import launched
 from tracegym.core.system.progress import note
 from tracegym.engine.vllm.serving import served
 from tracegym.pipeline.agents import AgentSettings, BenchmarkSpec, Setup
-from tracegym.pipeline.destinations import check_folder, check_store, recording_to
+from tracegym.pipeline.destinations import RedactionSettings, check_folder, check_store, recording_to
 from tracegym.pipeline.models import Location, checkpoint_of, trainable_name
 from tracegym.pipeline.resuming import forget, open_log, unfinished
 from tracegym.pipeline.tracking import check_trackers, open_trackers
@@ -40,7 +40,7 @@ _SCRATCH = ".writing-*"
 _leading = ContextVar("tracegym_leading", default=False)
 
 
-class RoundOptions(RoundSettings, AgentSettings):
+class RoundOptions(RedactionSettings, RoundSettings, AgentSettings):
     """Of a stage that trains with the agent in the loop."""
 
 
@@ -136,9 +136,12 @@ class Training:
                     asleep.close()
                     sampling.enter_context(publishing(policy, server, self._folder))
                 runner = setup.runner(server or policy.model, rewards=rewards or {})
+                redactor = options.redactor()
+                noted = redactor.value(settings) if redactor else settings
                 with (
-                    recording_to(store) as sink,
-                    self.journal(inputs, sink.recorder, settings, weights) as journal,
+                    recording_to(store) as plain,
+                    recording_to(plain.recorder, redactor) as sink,
+                    self.journal(inputs, plain.recorder, noted, weights) as journal,
                 ):
                     stage = train(policy, replace(runner, sink=sink), journal)
                     sampling.close()

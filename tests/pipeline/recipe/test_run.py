@@ -17,8 +17,10 @@ import tracegym
 from tests import tiny
 from tracegym import InputError
 from tracegym.app.cli import main
+from tracegym.core.trajectory import CORRECTED
 from tracegym.pipeline.recipe.folder import open_folder
 from tracegym.pipeline.recipe.settings import read_recipe
+from tracegym.recorders.sqlite import trainings
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore::tracegym.TracegymWarning")]
 ROOT = Path(__file__).parents[3]
@@ -192,6 +194,21 @@ def test_a_folder_that_holds_other_work_is_refused(home, tmp_path):
     with pytest.raises(InputError, match="would be replaced"):
         tracegym.run(home / "recipe.yaml", tmp_path)
     assert [each.name for each in tmp_path.iterdir()] == ["traces.db"]
+
+
+def test_what_one_section_redacts_is_in_no_stages_episodes(home, tmp_path):
+    text = RECIPE.partition("collect:")[0] + (
+        "collect: {tasks: 4, redact_pattern: Toss}\nsft: {epochs: 1, min_score: 0}\neval: {tasks: 1}\n"
+        "dagger: {steps: 1, tasks_per_step: 1, teacher: 'coin.py:Reviewer', teacher_prompt: Toss it.}\n"
+        "grpo: {steps: 1, tasks_per_step: 1, rollouts: 2}\n"
+        "evolve: {reviewer: 'coin.py:Reviewer', episodes: 2, tasks: 1, validation_tasks: 1}\n"
+    )
+    tracegym.run(variant(home, "redacting", text), tmp_path / "out")
+    with tracegym.Store(tmp_path / "out/traces.db") as store:
+        runs = [*store.trajectories()]
+        assert [each.trainer for each in trainings.read(store)] == ["sft", "dagger", "grpo"]
+    assert {run.tags.get("stage") for run in runs} == {None, "eval", CORRECTED, "rollout"}
+    assert not [each for each in (tmp_path / "out").glob("traces.db*") if b"Toss" in each.read_bytes()]
 
 
 def test_own_traces_evolution_and_both_logs(home, left_alone, tmp_path, monkeypatch):

@@ -162,7 +162,7 @@ def test_a_worse_checkpoint_is_rejected_and_its_runs_are_tried_again_only_with_o
 
 
 def test_with_too_little_data_for_the_promise_everything_falls_back(report):
-    again = tracegym.run(recipe(calibrate={}), "run")
+    again = tracegym.run(recipe(calibrate={}, eval={"redact": True}), "run")
     assert (again.swap.checkpoint, again.swap.local.solved, again.swap.dollars) == ("nothing_new", 0, None)
     assert again.swap.seconds.after == 2
     assert "at least 149 independent validation runs, and these are worth 20" in again.warnings[0]

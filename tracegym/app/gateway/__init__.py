@@ -35,7 +35,6 @@ def serve(
     from tracegym.app.gateway.backend import Backend
     from tracegym.app.load import check_pair, open_deployed
     from tracegym.pipeline.destinations import check_store, recording_to
-    from tracegym.recorders.redaction import Redactor
 
     if settings.audit != AUDIT and fallback is None:
         raise InputError("--audit is the share of a checkpoint's calls that go to --fallback too. Give one.")
@@ -43,7 +42,7 @@ def serve(
     if store is None:
         raise InputError("The gateway records every call, so it needs a store. Give one, or leave it out.")
     check_store(store)
-    redactor = Redactor(settings.redact_pattern) if settings.redact or settings.redact_pattern else None
+    redactor = settings.redactor()
     with ExitStack() as stack:
         listener = stack.enter_context(listen(settings.host, settings.port, keyed=key is not None))
         deployed = open_deployed(model, fallback=fallback, shadow=shadow, audit=settings.audit)

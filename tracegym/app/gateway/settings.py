@@ -1,15 +1,13 @@
 """The options of `serve`."""
 
-from typing import Any
-
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from tracegym.adapters.http import BODY_MEGABYTES
-from tracegym.core.noun import Settings
 from tracegym.evaluation.pairs import AUDIT
+from tracegym.pipeline.destinations import RedactionSettings
 
 
-class ServeSettings(Settings):
+class ServeSettings(RedactionSettings):
     host: str = Field(default="127.0.0.1", description="Any address but loopback needs a key.")
     port: int = Field(default=8000, ge=0, le=65535, description="0 takes any free port.")
     max_body_mb: float = Field(default=BODY_MEGABYTES, gt=0, le=1024, description="The largest request.")
@@ -22,12 +20,3 @@ class ServeSettings(Settings):
         le=1,
         description="The share of kept calls that go to --fallback too, to show drift.",
     )
-    redact: bool = Field(default=False, description="Store placeholders for keys, passwords and the like.")
-    redact_pattern: list[str] = Field(
-        default=[], description="A regular expression to redact too. Implies --redact. May be repeated."
-    )
-
-    @field_validator("redact_pattern", mode="before")
-    @classmethod
-    def _one_or_several(cls, given: Any) -> Any:
-        return [given] if isinstance(given, str) else given

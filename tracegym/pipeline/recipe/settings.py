@@ -22,6 +22,7 @@ from tracegym.pipeline.agents import AgentSettings, PriceSettings
 from tracegym.pipeline.calibrate import Promise
 from tracegym.pipeline.collect import CollectOptions
 from tracegym.pipeline.dagger import DAggerOptions
+from tracegym.pipeline.destinations import RedactionSettings
 from tracegym.pipeline.evaluate import EvalOptions
 from tracegym.pipeline.evolve import EvolveOptions
 from tracegym.pipeline.grpo import GRPOOptions
@@ -115,6 +116,8 @@ class Recipe(AgentSettings):
         inherited = {name: getattr(self, name) for name in self.inherited(section)}
         if self.deterministic and isinstance(section, AgentSettings):
             inherited["concurrency"] = 1
+        if isinstance(section, RedactionSettings):
+            inherited |= self.redaction
         if isinstance(section, DAgger) and section.teacher is None:
             inherited["teacher"] = self.collect.model
             inherited["teacher_prompt"] = section.teacher_prompt or self.collect.system_prompt
@@ -126,6 +129,13 @@ class Recipe(AgentSettings):
         shared = (_INHERITED & type(section).model_fields.keys()) - section.model_fields_set
         # For SFT, `agent` names a role in the traces.
         return shared - {"agent"} if isinstance(section, SFT) else shared
+
+    @property
+    def redaction(self) -> dict[str, Any]:
+        """What one section redacts, all do, since they share a store."""
+        sections = [each for name in SECTIONS if isinstance(each := getattr(self, name), RedactionSettings)]
+        patterns = dict.fromkeys(pattern for each in sections for pattern in each.redact_pattern)
+        return {"redact": any(each.redact for each in sections), "redact_pattern": [*patterns]}
 
     @property
     def sections(self) -> dict[str, Settings]:

@@ -51,7 +51,7 @@ class Stages:
             swap=swap,
         )
         final = self._results[-1].model_dump(include={"tasks", "solved", "rate", "ci95", "settings"})
-        if patterns := recipe.collect.redact_pattern:  # an export hides what they match
+        if patterns := recipe.redaction["redact_pattern"]:  # an export hides what they match
             final["redact_pattern"] = patterns
         checkpoint.model_copy(update={"evaluation": final}).write(self._final)
         write_whole(path / "report.json", json.dumps(report.model_dump(), indent=2) + "\n")

@@ -189,10 +189,11 @@ def test_an_episode_is_learnt_through_its_last_mistake_or_the_nth(most, learnt):
     assert _through_mistakes(marked[:1], most) == []
 
 
-def test_a_token_budget_ends_training(base, tmp_path):
+def test_a_token_budget_ends_training_and_its_progress_bar(base, tmp_path, capsys):
     [stage] = tracegym.train_dagger(base, Corridor, out=tmp_path, steps=50, token_budget=2000, **QUICK).recipe
     *earlier, last = (each["token_passes"] for each in stage.history)
     assert sum(earlier) < 2000 <= sum(earlier) + last
+    assert f"DAgger: {len(stage.history)}/{len(stage.history)}, took" in capsys.readouterr().err
     assert "unfinished" not in stage.data
 
 

@@ -1,6 +1,7 @@
 """The loop that GRPO and DAgger share: draw tasks, let the model try them, learn, validate and save."""
 
 import hashlib
+import math
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -123,7 +124,7 @@ def run_rounds(
             validate_and_warn(ended=not method.can_go_on() or _share_done(settings, history) >= 1)
             journal.report(method.name, step, metrics)
             journal.save(policy, optimiser, state)
-            advance(result.summary)
+            advance(result.summary, _rounds_left(settings, history))
 
     data: dict[str, Any] = {
         "tasks": len(history) * settings.tasks_per_step,
@@ -164,6 +165,12 @@ def _token_passes(policy: Policy) -> float:
 def _share_done(settings: RoundSettings, history: Sequence[Mapping[str, float]]) -> float:
     spent = sum(each.get("token_passes", 0) for each in history)
     return max(len(history) / settings.steps, spent / settings.token_budget if settings.token_budget else 0)
+
+
+def _rounds_left(settings: RoundSettings, history: Sequence[Mapping[str, float]]) -> int:
+    """A token budget may end the training long before its steps do."""
+    expected = math.ceil(len(history) / _share_done(settings, history))
+    return max(min(expected, settings.steps) - len(history), 0)
 
 
 @dataclass

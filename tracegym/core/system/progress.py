@@ -1,18 +1,21 @@
 """Progress bars and notes, on stderr."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
+from typing import Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-#: Called with a short status each time one unit of work is done.
-Advance = Callable[[str], None]
-
 _SECONDS_BETWEEN_LINES = 10
+
+
+class Advance(Protocol):
+    def __call__(self, status: str, left: int | None = None) -> None:
+        """One more unit of work is done. `left` is a new estimate of how many remain."""
 
 
 @cache
@@ -42,13 +45,14 @@ def progress(title: str, total: int) -> Iterator[Advance]:
     started = printed = time.monotonic()
     done = 0
 
-    def advance(status: str) -> None:
-        nonlocal done, printed
+    def advance(status: str, left: int | None = None) -> None:
+        nonlocal done, printed, total
         done, now = done + 1, time.monotonic()
-        bar.update(row, completed=done, status=status)
+        total = total if left is None else done + left
+        bar.update(row, completed=done, total=total, status=status)
         if not live and (done == total or now - printed >= _SECONDS_BETWEEN_LINES):
-            printed, left = now, timedelta(seconds=round((now - started) / done * (total - done)))
-            timing = f"took {timedelta(seconds=round(now - started))}" if done == total else f"{left} left"
+            printed, wait = now, timedelta(seconds=round((now - started) / done * (total - done)))
+            timing = f"took {timedelta(seconds=round(now - started))}" if done == total else f"{wait} left"
             note(f"{title}: {done}/{total}, {timing}. {status}")
 
     with bar:

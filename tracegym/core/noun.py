@@ -1,9 +1,10 @@
 """The base classes of data and of settings."""
 
+import os
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from tracegym.core.errors import InputError
 
@@ -27,9 +28,22 @@ class Settings(Noun):
         except ValidationError as error:
             raise InputError("; ".join(map(_fault, error.errors())) + ".") from None
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_people_write_it(cls, given: Any, info: ValidationInfo) -> Any:
+        """A path may stand for its text, a single item for a list, and None for an empty one."""
+        if get_origin(cls.model_fields[str(info.field_name)].annotation) is not list:
+            return _text_of_path(given)
+        items = [] if given is None else [given] if isinstance(given, str | int | os.PathLike) else given
+        return [*map(_text_of_path, items)] if isinstance(items, list | tuple) else items
+
     def part(self, kind: type[S]) -> S:
         """Those of these settings that `kind` has."""
         return kind(**{name: value for name, value in self if name in kind.model_fields})
+
+
+def _text_of_path(given: Any) -> Any:
+    return os.fspath(given) if isinstance(given, os.PathLike) else given
 
 
 def _fault(error: Mapping[str, Any]) -> str:

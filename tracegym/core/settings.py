@@ -113,12 +113,10 @@ class SFTSettings(TrainSettings):
     )
     learn_secrets: bool = Field(default=False, description=_LEARN_SECRETS)
 
-    @field_validator("agent", "tag", mode="before")
+    @field_validator("tag", mode="before")
     @classmethod
-    def _one_or_several(cls, given: Any) -> Any:
-        if isinstance(given, Mapping):
-            return [f"{name}={value}" for name, value in given.items()]
-        return [] if given is None else [given] if isinstance(given, str) else given
+    def _as_pairs(cls, given: Any) -> Any:
+        return [f"{name}={value}" for name, value in given.items()] if isinstance(given, Mapping) else given
 
     @field_validator("tag")
     @classmethod

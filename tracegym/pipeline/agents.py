@@ -41,7 +41,7 @@ def _kept_roles(given: Any) -> list[_Kept]:
     if isinstance(given, Mapping):
         pairs = list(given.items())
     else:
-        pairs = [str(each).partition("=")[::2] for each in _several(given)]
+        pairs = [str(each).partition("=")[::2] for each in given]
     kept: dict[str, _Kept] = {}
     for role, model in pairs:
         role = str(role).strip()
@@ -55,10 +55,6 @@ def _kept_roles(given: Any) -> list[_Kept]:
         entry = kept[role] = _Kept(f"{role}={name}")
         entry.role, entry.model = role, name if isinstance(model, str) else model
     return list(kept.values())
-
-
-def _several(given: Any) -> Any:
-    return [] if given is None else [given] if isinstance(given, str | int) else given
 
 
 class AgentSettings(SamplerSettings, Limits):
@@ -93,11 +89,6 @@ class AgentSettings(SamplerSettings, Limits):
     )
     sandbox: str | None = Field(default=None, description="Replaces the benchmark's own sandbox.")
     difficulty: list[int] = Field(default=[], description="Only tasks of this tier. May be repeated.")
-
-    @field_validator("difficulty", "live_tools", "allow_host", mode="before")
-    @classmethod
-    def _one_or_several(cls, given: Any) -> Any:
-        return _several(given)
 
     @field_validator("live_tools", "allow_host")
     @classmethod

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from tracegym.core.episode import Closable, Listeners, Located, Sink, StoreSpec, layers, open_recorder
 from tracegym.core.errors import InputError
@@ -31,11 +31,6 @@ class RedactionSettings(Settings):
         super().__init__(**values)
         if self.redact_pattern:
             Redactor(self.redact_pattern)  # a bad pattern is refused before a model is loaded
-
-    @field_validator("redact_pattern", mode="before")
-    @classmethod
-    def _patterns(cls, given: Any) -> Any:
-        return [given] if isinstance(given, str) else given or []
 
     @property
     def redacts(self) -> bool:

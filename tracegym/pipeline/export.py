@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from tracegym.core.checkpoint import FILE, Checkpoint, locate_model
 from tracegym.core.errors import InputError
@@ -42,11 +42,6 @@ class ExportOptions(Settings):
     llama_cpp: str | None = Field(
         default=None, description="gguf: a checkout of llama.cpp, for its converter and its quantizer."
     )
-
-    @field_validator("base", "llama_cpp", mode="before")
-    @classmethod
-    def _path_as_text(cls, given: Any) -> Any:
-        return os.fspath(given) if isinstance(given, os.PathLike) else given
 
 
 class Exported(Noun):

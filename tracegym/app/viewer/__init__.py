@@ -4,7 +4,7 @@ import os
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from tracegym.core.noun import Settings
 
@@ -25,16 +25,6 @@ class ViewSettings(Settings):
         default=[],
         description="MODEL=IN,OUT: dollars for a million input and output tokens. May be repeated.",
     )
-
-    @field_validator("model", mode="before")
-    @classmethod
-    def _as_text(cls, given: Any) -> Any:
-        return os.fspath(given) if isinstance(given, os.PathLike) else given
-
-    @field_validator("evaluation", "price", mode="before")
-    @classmethod
-    def _one_or_several(cls, given: Any) -> Any:
-        return [*map(cls._as_text, given if isinstance(given, list | tuple) else [given])]
 
 
 def view(store: str | os.PathLike[str] = "traces.db", **options: Any) -> "Viewer":

@@ -21,7 +21,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--out", type=_PATH, default="runs", help="Holds the runs. They resume.")
 @click.option("--page", type=_PATH, default=ROOT / "docs/results.md", show_default="docs/results.md")
 @click.option("--recipe", type=_PATH, default=ROOT / "examples/babyai/recipe.yaml", show_default=False)
-@click.option("--budget", type=click.IntRange(1), default=200_000, help="Token passes for each method.")
+@click.option("--budget", type=click.IntRange(1), default=250_000, help="Token passes for each method.")
 @click.option("--tasks", type=click.IntRange(1), default=100, help="Validation tasks for each method.")
 def main(
     data: Path, only: tuple[str, ...], out: Path, page: Path, recipe: Path, budget: int, tasks: int

@@ -121,7 +121,7 @@ def _picture(sheets: Mapping[str, Path], seeds: Sequence[Seed]) -> str:
 def _methods(arms: Mapping[str, methods.Arm]) -> Iterator[str]:
     start, grpo = arms[methods.START].evaluation, methods.GRPO
     yield f"""On one seed, each method goes on from SFT on {methods.TRACES} BabyAI traces, with the same
-    budget of token passes. GRPO has {grpo["tasks_per_step"]} tasks of {grpo["rollouts"]} rollouts in a
+    budget of token passes, and on all tasks but `goto` and `pickup`, which the start already solves. GRPO has {grpo["tasks_per_step"]} tasks of {grpo["rollouts"]} rollouts in a
     step, of up to {grpo["max_turns"]} turns. Each model plays {start.tasks} validation episodes, cut off at
     {methods.MAX_TURNS} turns, so these rates are lower than under the level's own limits."""
     rows = []
@@ -146,6 +146,16 @@ def _methods(arms: Mapping[str, methods.Arm]) -> Iterator[str]:
         "Against GRPO",
     ]
     yield table(["", *columns], rows)
+    signals = {name: arm.signal() for name, arm in arms.items() if name in methods.GRPO_ARMS}
+    yield "The next table shows what the GRPO runs had to learn from."
+    columns = ["Steps", "Rollouts", "Groups whose rewards differ", "Right actions in failed rollouts"]
+    yield table(
+        ["", *columns],
+        (
+            [_TITLES[name], str(each.steps), str(each.rollouts), f"{each.mixed:.0%}", f"{each.as_expert:.0%}"]
+            for name, each in signals.items()
+        ),
+    )
 
 
 def _cve(cve: Cve) -> Iterator[str]:

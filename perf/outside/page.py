@@ -120,8 +120,9 @@ def _picture(sheets: Mapping[str, Path], seeds: Sequence[Seed]) -> str:
 
 def _methods(arms: Mapping[str, methods.Arm]) -> Iterator[str]:
     start, grpo = arms[methods.START].evaluation, methods.GRPO
-    yield f"""On one seed, each method goes on from SFT on {methods.TRACES} BabyAI traces, with the same
-    budget of token passes, and on all tasks but `goto` and `pickup`, which the start already solves. GRPO has {grpo["tasks_per_step"]} tasks of {grpo["rollouts"]} rollouts in a
+    yield f"""On one seed, each method goes on from SFT on {methods.TRACES} BabyAI traces. All have the same
+    budget of token passes, and end with the round that uses it up. They leave out `goto` and `pickup`, which
+    the start already solves. GRPO has {grpo["tasks_per_step"]} tasks of {grpo["rollouts"]} rollouts in a
     step, of up to {grpo["max_turns"]} turns. Each model plays {start.tasks} validation episodes, cut off at
     {methods.MAX_TURNS} turns, so these rates are lower than under the level's own limits."""
     rows = []

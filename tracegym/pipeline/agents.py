@@ -126,7 +126,9 @@ class AgentSettings(SamplerSettings, Limits):
 
 class PriceSettings(Settings):
     input_price: float | None = Field(
-        default=None, ge=0, description="Dollars for a million input tokens. Left out: litellm's price."
+        default=None,
+        ge=0,
+        description="The paid model's dollars for a million input tokens. Left out: litellm's.",
     )
     output_price: float | None = Field(default=None, ge=0, description="The same for output tokens.")
 

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from tracegym.core.checkpoint import FILE, Calibration, Checkpoint
+from tracegym.core.episode import FanOut
 from tracegym.core.errors import InputError, TracegymError
 from tracegym.core.noun import Settings
 from tracegym.core.settings import SamplerSettings
@@ -20,7 +21,6 @@ from tracegym.pipeline.models import Location, hf_name, local_folder
 
 #: The settings of a checkpoint's evaluation with which it is asked, here and in front of a fallback.
 DEPLOYED = ("max_tokens", "context", "reasoning_effort", "chat_template_kwargs")
-_NOTHING_STORED = {"keep_solved": False, "redact": False, "redact_pattern": []}
 
 
 class Promise(Settings):
@@ -64,8 +64,8 @@ def scored(episodes: Episodes, out: Path | None = None) -> list[TaskResult]:
 
     An episode that could not be scored might have been a mistake, so no promise can rest on the others.
     """
-    episodes.options = episodes.options.model_copy(update=_NOTHING_STORED)
-    evaluation = episodes.run(None, out, resume=True if out else None)
+    nowhere = FanOut([])  # the options may be a recipe's, which ask for a store to redact
+    evaluation = episodes.run(nowhere, out, resume=True if out else None)
     learnt = set(evaluation.overlap.tasks if evaluation.overlap else ())
     results = [each for each in evaluation.results if each.task not in learnt]
     for each in results:

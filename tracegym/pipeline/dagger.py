@@ -14,7 +14,7 @@ from tracegym.core.specs import ModelSpec, open_model
 from tracegym.core.trajectory import Trajectory
 from tracegym.pipeline.agents import BenchmarkSpec, Setup, SpendingSettings
 from tracegym.pipeline.models import Location, check_model, hf_name
-from tracegym.pipeline.resuming import budget_in, inputs_hash
+from tracegym.pipeline.resuming import FREE_IN_TRAINING, budget_in, inputs_hash
 from tracegym.pipeline.training import RoundOptions, Training, check_processes, check_rounds, on_first_rank
 from tracegym.plugins.models.expert import Expert
 from tracegym.recorders.redaction.stand_ins import StandIns
@@ -77,7 +77,7 @@ def train_dagger(
             raise TracegymError("The spending cap was reached before anything was learnt. Raise --max-cost.")
         return stage.model_copy(update={"data": stage.data | {"teacher": source.name, "cost": budget.spent}})
 
-    inputs = inputs_hash(chosen.on(setup.benchmark), [model, teacher], setup.name, free=("timeout",))
+    inputs = inputs_hash(chosen.on(setup.benchmark), [model, teacher], setup.name, free=FREE_IN_TRAINING)
     return training.in_rounds(setup, chosen, settings, store, inputs, train)
 
 

@@ -22,7 +22,15 @@ from tracegym.evaluation.provenance import code_hash
 from tracegym.pipeline.agents import AgentSettings, BenchmarkSpec, Setup, first_tasks
 from tracegym.pipeline.destinations import RedactionSettings, check_folder, check_store, recording_to
 from tracegym.pipeline.models import Location, check_access, check_model, checkpoint_of, trainable_name
-from tracegym.pipeline.resuming import FREE, forget, hash_of_tasks, inputs_hash, open_log, unfinished
+from tracegym.pipeline.resuming import (
+    FREE,
+    FREE_IN_TRAINING,
+    forget,
+    hash_of_tasks,
+    inputs_hash,
+    open_log,
+    unfinished,
+)
 from tracegym.pipeline.training import check_destination, clear_scratch
 from tracegym.trainers.export.folder import staging
 
@@ -83,7 +91,9 @@ def evolve(
     tasks, code = hash_of_tasks(setup.benchmark, [*train, *validation]), map(code_hash, setup.code.values())
     # The reviewer counts by its name alone: what it proposed stands, even if it has moved to another address.
     named = reviewer if isinstance(reviewer, str | os.PathLike) else open_model(reviewer).name
-    inputs = inputs_hash(chosen, [model], named, setup.name, tasks, *code, free=("timeout", "episodes"))
+    inputs = inputs_hash(
+        chosen, [model], named, setup.name, tasks, *code, free=(*FREE_IN_TRAINING, "episodes")
+    )
     with (
         served(name, chosen) if chosen.vllm else nullcontext(open_model(model)) as policy,
         closing(open_log(folder, "evolve", inputs)) as log,

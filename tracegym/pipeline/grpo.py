@@ -14,7 +14,7 @@ from tracegym.core.settings import GRPOSettings, StepListener
 from tracegym.core.system.references import name_of
 from tracegym.pipeline.agents import BenchmarkSpec, Setup
 from tracegym.pipeline.models import Location, check_access, check_model
-from tracegym.pipeline.resuming import inputs_hash
+from tracegym.pipeline.resuming import FREE_IN_TRAINING, inputs_hash
 from tracegym.pipeline.training import (
     RoundOptions,
     Training,
@@ -100,7 +100,7 @@ def train_grpo(
 
     rewarded = weights, list(chosen.rewards.values())
     inputs = inputs_hash(
-        chosen.on(setup.benchmark), [model], setup.name, rewarded, free=("timeout", "rewards")
+        chosen.on(setup.benchmark), [model], setup.name, rewarded, free=(*FREE_IN_TRAINING, "rewards")
     )
     built_in = chosen.trainer == "grpo"
     return training.in_rounds(

@@ -30,6 +30,8 @@ FREE = {
     *("ray", "vllm", "vllm_gpus", "vllm_memory", "vllm_command", "gpus", "parallel", "overlap"),
     *("concurrency", "max_cost", "input_price", "output_price"),
 }
+#: A training may change these too. They do not decide what it learns.
+FREE_IN_TRAINING = ("timeout", "redact", "redact_pattern")
 
 
 def inputs_hash(

@@ -209,6 +209,9 @@ def test_what_one_section_redacts_is_in_no_stages_episodes(home, tmp_path):
         assert [each.trainer for each in trainings.read(store)] == ["sft", "dagger", "grpo"]
     assert {run.tags.get("stage") for run in runs} == {None, "eval", CORRECTED, "rollout"}
     assert not [each for each in (tmp_path / "out").glob("traces.db*") if b"Toss" in each.read_bytes()]
+    with pytest.raises(InputError, match="was begun with redact = False"):
+        later = text.replace("eval: {", "eval: {redact: true, ")
+        tracegym.run(variant(home, "redacting-later", later), tmp_path / "out")
 
 
 def test_own_traces_evolution_and_both_logs(home, left_alone, tmp_path, monkeypatch):

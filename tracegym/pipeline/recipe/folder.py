@@ -38,7 +38,7 @@ class RunFolder:
         self.path, self._state, self._since = path, _read(path / FILE), time.monotonic()
         dumped = json.loads(json.dumps(recipe.model_dump(), default=str))
         self._settings = {name: dumped.pop(name) or {} for name in SECTIONS}
-        self._settings[""] = dumped | {"training stages": [*recipe.trainings]}
+        self._settings[""] = dumped | recipe.redaction | {"training stages": [*recipe.trainings]}
         for section in self._settings.values():
             if "max_turns" in section:
                 section["max_turns"] = section["max_turns"] or usual_turns

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from tracegym.core.checkpoint import Calibration
+from tracegym.core.episode import FanOut
 from tracegym.core.specs import open_model
 from tracegym.core.stored import RecordedCalls
 from tracegym.core.trajectory import Reply, Route
@@ -88,6 +89,6 @@ def _change(values: Sequence[tuple[float | None, float]]) -> Change | None:
 
 def _seconds_for_a_call(test: Episodes, checkpoint: Path) -> float:
     """One call at a time and in a run's order, as an app makes them. The first only warms the model up."""
-    runner = replace(test.setup.runner(open_model(checkpoint)), concurrency=1, executor=None)
+    runner = replace(test.setup.runner(open_model(checkpoint), sink=FanOut([])), concurrency=1, executor=None)
     runs = runner.run_all((task, 0) for task in test.tasks[: _TIMED + 1])
     return fmean([step.seconds or 0 for run in runs[1:] or runs for step in run.steps] or [0])

@@ -95,7 +95,9 @@ class ClaudeCode:
         steps = sorted((call.step for call in calls), key=lambda step: step.started_at or 0)
         main = run_of([step for step in steps if not step.agent] or steps, [])
         run = run_of(steps, known, id=pieces[0]["session"] or digest(nodes[0].line))
-        yield run.model_copy(update={"task": main.task, "answer": main.answer, "status": main.status})
+        yield run.model_copy(
+            update={name: getattr(main, name) for name in ("task", "answer", "status", "error")}
+        )
 
 
 def _agent(line: Record) -> str:

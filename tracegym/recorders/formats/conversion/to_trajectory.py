@@ -51,10 +51,12 @@ def run_of(steps: list[Step], results: list[ToolResult], **fields: Any) -> Traje
     """A finished run, unless `fields` say otherwise. One that ends on a call has no answer."""
     last = steps[-1] if steps else None
     starts = [step.started_at for step in steps if step.started_at]
+    status, cause = status_after(last) if last else ("interrupted", None)
     usual = {
         "id": "",
         "task": task_of(prompt_of(steps)),
-        "status": status_after(last)[0] if last else "interrupted",
+        "status": status,
+        "error": cause if status == "infra_error" else None,
         "origin": "imported",
         "answer": last.output.content if last and not last.output.tool_calls else None,
         "started_at": min(starts, default=None),

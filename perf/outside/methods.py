@@ -27,8 +27,6 @@ GRPO_ARMS: dict[str, dict[str, Any]] = {
     "grpo": {},
     "grpo-composite": {"rewards": {"composite": 1}},
     "grpo-curriculum": {"curriculum": "adaptive"},
-    "grpo-steps": {"step_weight": 1.0},
-    "grpo-prefix": {"teacher": "expert"},
 }
 NAMES = (START, "more-traces", "dagger", *GRPO_ARMS)
 MAX_TURNS = 24

@@ -22,8 +22,6 @@ _TITLES = {
     "grpo": "GRPO",
     "grpo-composite": "GRPO with `composite` in place of `binary`",
     "grpo-curriculum": "GRPO with the adaptive curriculum",
-    "grpo-steps": "GRPO with step-level advantages",
-    "grpo-prefix": "GRPO with a teacher's prefixes",
 }
 
 

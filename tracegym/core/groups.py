@@ -23,8 +23,6 @@ class ScoredGroup(Noun):
     #: Of the rewards.
     mean: float | None = None
     deviation: float | None = None
-    #: Its rollouts went on from the first half of a teacher's solve.
-    guided: bool = False
 
 
 @runtime_checkable

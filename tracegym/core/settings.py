@@ -251,10 +251,6 @@ class GRPOSettings(RoundSettings):
         description="Run the next step's rollouts during an update. auto: if the trainer idles.",
     )
     scale_rewards: bool = Field(default=True, description="Divide advantages by their group's deviation.")
-    step_weight: float = Field(default=0.0, ge=0, description="The weight of step-level advantages (GiGPO).")
-    teacher: str | None = Field(
-        default=None, description="A model, or expert, that begins more rollouts of a task that all fail."
-    )
 
     @field_validator("overlap", mode="before")
     @classmethod

@@ -157,7 +157,7 @@ def is_rollout(run: Trajectory) -> bool:
     """Whether the run measured or trained a model, and so says nothing of the original one."""
     if run.task is None or run.task.split is None:
         return False
-    stages = ("eval", "rollout", "guided", "validation", CORRECTED)
+    stages = ("eval", "rollout", "validation", CORRECTED)
     return run.task.recorded_in is not None or run.tags.get("stage") in stages
 
 

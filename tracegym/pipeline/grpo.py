@@ -13,7 +13,7 @@ from tracegym.core.rewards import open_rewards
 from tracegym.core.settings import GRPOSettings, StepListener
 from tracegym.core.system.references import name_of
 from tracegym.pipeline.agents import BenchmarkSpec, Setup
-from tracegym.pipeline.models import Location, check_access, check_model
+from tracegym.pipeline.models import Location, check_access
 from tracegym.pipeline.resuming import FREE_IN_TRAINING, inputs_hash
 from tracegym.pipeline.training import (
     RoundOptions,
@@ -62,9 +62,6 @@ def check(benchmark: BenchmarkSpec, options: GRPOOptions, student: str | None = 
             with about(str(name)):
                 open_rewards({name: choice}, load=False)
     setup = check_rounds(benchmark, options, student)
-    if options.teacher:
-        with about("teacher"):
-            check_model(options.teacher, setup.benchmark)
     with about("trainer"):
         registry().load("trainer", options.trainer)
     return setup

@@ -153,12 +153,12 @@ def test_the_later_choice_wins_a_merge_and_an_export_keeps_it(tmp_path):
         imported.leave_out("a1")
 
 
-def test_each_steps_advantage_is_that_of_its_example_and_a_teachers_step_has_none(serve, tmp_path):
-    settings, store = GRPOSettings(rollouts=3, step_weight=0.5), Store(tmp_path / "t.db")
+def test_each_steps_advantage_is_that_of_its_example_and_an_unsampled_step_has_none(serve, tmp_path):
+    settings, store = GRPOSettings(rollouts=3), Store(tmp_path / "t.db")
     scores = [Score(outcome=at, components={"binary": at}) for at in (0, 1)]
     runs = []
     for at, score in enumerate([*scores, Score(outcome=1, absent={"binary": "It failed."})]):
-        run = in_split("train", 1, at, score=score, tags={"stage": "guided", "step": "1"})
+        run = in_split("train", 1, at, score=score, tags={"stage": "rollout", "step": "1"})
         sampled = run.steps[1].model_copy(update={"tokens": Tokens(prompt=[1], completion=[2 + at])})
         runs.append(run.model_copy(update={"steps": [run.steps[0], sampled]}))
     group = rewarded(runs, {"binary": 1})
@@ -172,9 +172,8 @@ def test_each_steps_advantage_is_that_of_its_example_and_a_teachers_step_has_non
     )
     trained = [each.advantage for each in group_examples([group], settings, 1)]
     assert [each["advantage"] for each in own] == [*trained, None]
-    assert trained == pytest.approx([-1.5 / 2**0.5, 1.5 / 2**0.5], abs=1e-3)
+    assert trained == pytest.approx([-1 / 2**0.5, 1 / 2**0.5], abs=1e-3)
     assert "did not sample this reply" in taught["no_loss"] and "lacks a reward" in own[2]["no_loss"]
-    assert ask(f"{url}/api/groups")[1]["groups"][0]["guided"]
 
 
 def test_a_last_step_that_is_done_again_shows_its_new_groups(serve, tmp_path):

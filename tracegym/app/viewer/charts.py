@@ -91,7 +91,7 @@ def _charts(run: TrainingRun) -> Iterator[dict[str, Any]]:
 def _interval(run: TrainingRun, step: int) -> tuple[float, float] | None:
     """With the task as the unit, as in an evaluation. None where the store lacks the step's groups."""
     shares = []
-    for group in (each for each in run.groups.get(step, []) if not each.guided):
+    for group in run.groups.get(step, []):
         counted = (each.outcome for each in group.members if group.pieced or each.reward is not None)
         if outcomes := [each for each in counted if each is not None]:
             shares.append(Fraction(sum(each >= 1 for each in outcomes), len(outcomes)))

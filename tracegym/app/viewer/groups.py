@@ -42,9 +42,7 @@ class Placed(NamedTuple):
     def settings(self) -> GRPOSettings:
         """Those that advantages depend on."""
         used = self.run.training.settings
-        return GRPOSettings(
-            **{name: used[name] for name in ("scale_rewards", "step_weight", "beta") if name in used}
-        )
+        return GRPOSettings(**{name: used[name] for name in ("scale_rewards", "beta") if name in used})
 
     @property
     def why_no_advantages(self) -> str | None:
@@ -121,7 +119,7 @@ def listed(source: Source, key: str | None, step: int | None) -> dict[str, Any]:
 def _line(group: Group) -> dict[str, Any]:
     """`mixed` is what the trainer's metric counts: rewards that differ, whatever the outcomes."""
     rewards = {each.reward for each in group.members} - {None}
-    return group.model_dump(include={"task", "mean", "guided"}) | {
+    return group.model_dump(include={"task", "mean"}) | {
         "key": next((key_of(each.id) for each in group.members if each.id), None),
         "outcomes": [each.outcome for each in group.members],
         "mixed": len(rewards) > 1 if rewards else None,

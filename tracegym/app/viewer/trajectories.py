@@ -86,4 +86,4 @@ def is_recorded_call(run: Trajectory) -> bool:
 
 
 def is_grpo_rollout(run: Trajectory) -> bool:
-    return run.tags.get("stage") in ("rollout", "guided") and "step" in run.tags
+    return run.tags.get("stage") == "rollout" and "step" in run.tags

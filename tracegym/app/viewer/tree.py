@@ -34,11 +34,11 @@ def tree_of(source: Source, key: str) -> dict[str, Any]:
         _Path(number, [(at // 2 + 1, entry) for at, part in enumerate(passages(each)) for entry in part])
         for number, each in runs.items()
     ]
-    return group.model_dump(include={"task", "mean", "deviation", "guided"}) | {
+    return group.model_dump(include={"task", "mean", "deviation"}) | {
         "run": run.key,
         "step": step,
         "weights": run.training.rewards,
-        "settings": placed.settings.model_dump(include={"scale_rewards", "step_weight"}),
+        "settings": placed.settings.model_dump(include={"scale_rewards"}),
         "recomputed": bool(group.pieced),
         "why_no_advantages": placed.why_no_advantages,
         "rollouts": [_rollout(each, runs.get(number)) for number, each in enumerate(group.members)],

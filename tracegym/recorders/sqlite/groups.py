@@ -17,8 +17,8 @@ from tracegym.recorders.sqlite.rows import from_column, hash_of_id
 from tracegym.recorders.sqlite.trainings import Training
 
 _ROLLOUTS = """SELECT number, id, task, CAST(json_extract(head, '$.tags.step') AS INTEGER) AS step,
-json_extract(head, '$.score.outcome'), json_extract(head, '$.tags.stage') AS stage FROM trajectories
-WHERE instr(head, '"step"') AND stage IN ('rollout', 'guided') AND step AND task IS NOT NULL
+json_extract(head, '$.score.outcome') FROM trajectories
+WHERE instr(head, '"step"') AND json_extract(head, '$.tags.stage') = 'rollout' AND step AND task IS NOT NULL
 ORDER BY number"""
 
 
@@ -35,7 +35,6 @@ class _Rollout(NamedTuple):
     task: str
     step: int
     outcome: float | None
-    stage: str
 
 
 def read(store: StoreReader, trainings: Sequence[Training]) -> dict[int, dict[int, list[Group]]]:
@@ -54,7 +53,7 @@ def read(store: StoreReader, trainings: Sequence[Training]) -> dict[int, dict[in
                 _claiming(Group.model_validate(each), unclaimed) for each in tagged_json.loads(body)
             ]
     sizes = {each.number: each.settings.get("rollouts") for each in trainings}
-    left = [each for each in unclaimed.values() if each.stage == "rollout"]
+    left = [*unclaimed.values()]
     for training, steps in _by_training_and_step(left, trainings, found).items():
         for step, members in steps.items():
             found[training].setdefault(step, [*_pieced(members, sizes.get(training))])

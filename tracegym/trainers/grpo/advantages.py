@@ -1,7 +1,6 @@
 """From groups of scored rollouts to GRPO's examples, each with its advantage and weight."""
 
 import statistics
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from tracegym.core.groups import Member, ScoredGroup
@@ -43,19 +42,12 @@ def group_examples(groups: Sequence[Group], settings: GRPOSettings, max_length: 
 
 
 def scored_group(group: Group, settings: GRPOSettings, tried: Sequence[Trajectory] = ()) -> ScoredGroup:
-    """A step's advantage is its rollout's, plus `step_weight` times its own.
-
-    `tried` are the task's rollouts with those that `rewarded` left out, which are then listed too.
-    """
-    rewards, scale = [reward for _, reward in group], settings.scale_rewards
-    members = []
-    for (run, reward), advantage, own in zip(
-        group, advantages(rewards, scale=scale), step_advantages(group, scale=scale), strict=True
+    """`tried` are the task's rollouts with those that `rewarded` left out, which are then listed too."""
+    rewards, members = [reward for _, reward in group], []
+    for (run, reward), advantage in zip(
+        group, advantages(rewards, scale=settings.scale_rewards), strict=True
     ):
-        steps = [
-            advantage + settings.step_weight * of_step if step.tokens else None
-            for step, of_step in zip(run.steps, own, strict=True)
-        ]
+        steps = [advantage if step.tokens else None for step in run.steps]
         members.append(
             Member(id=run.id, outcome=_outcome(run), reward=reward, advantage=advantage, steps=steps)
         )
@@ -64,7 +56,6 @@ def scored_group(group: Group, settings: GRPOSettings, tried: Sequence[Trajector
         members=[by_id.get(run.id) or Member(id=run.id, outcome=_outcome(run)) for run in tried] or members,
         mean=statistics.fmean(rewards) if rewards else None,
         deviation=statistics.stdev(rewards) if len(rewards) > 1 else None,
-        guided=any(run.tags.get("stage") == "guided" for run, _ in group),
     )
 
 
@@ -78,25 +69,6 @@ def advantages(rewards: Sequence[float], *, scale: bool = True) -> list[float]:
         return [0.0] * len(rewards)
     mean, spread = statistics.fmean(rewards), statistics.stdev(rewards) + 1e-4 if scale else 1.0
     return [(reward - mean) / spread for reward in rewards]
-
-
-def step_advantages(group: Group, *, scale: bool = True, discount: float = 0.95) -> list[list[float]]:
-    """GiGPO: each step's discounted return, against those of the group's steps from the same state.
-
-    The return of step t of T is discount ** (T - t) * r. A state is what the model was last told.
-    """
-    visits = defaultdict[object, list[tuple[int, int, float]]](list)
-    for number, (rollout, reward) in enumerate(group):
-        for at, step in enumerate(rollout.steps):
-            if step.tokens:
-                state = step.agent, step.messages[-1].content if step.messages else None
-                visits[state].append((number, at, reward * discount ** (len(rollout.steps) - 1 - at)))
-    found = [[0.0] * len(rollout.steps) for rollout, _ in group]
-    for alike in visits.values():
-        returns = [discounted for *_, discounted in alike]
-        for (number, at, _), each in zip(alike, advantages(returns, scale=scale), strict=True):
-            found[number][at] = each
-    return found
 
 
 def token_weights(loss_type: str, lengths: Sequence[int], max_length: int) -> list[float]:

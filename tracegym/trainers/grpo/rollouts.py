@@ -1,22 +1,19 @@
-"""Gets each GRPO step its rollouts: before the update or beside it, and from a teacher's prefix."""
+"""Gets each GRPO step its rollouts: before the update, or beside it."""
 
 import inspect
 import time
-from collections.abc import Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from tracegym.core.hashing import derive_seed
-from tracegym.core.protocols import Model, ModelWrapper
 from tracegym.core.settings import GRPOSettings
 from tracegym.core.system.progress import note
-from tracegym.core.trajectory import Request, Step, Task, Trajectory
+from tracegym.core.trajectory import Task, Trajectory
 from tracegym.rollouts.agent_function import AgentFunction
 from tracegym.rollouts.background import Background
 from tracegym.rollouts.runner import Runner
-from tracegym.trainers.grpo.advantages import Group, rewarded
 from tracegym.trainers.policy import Policy
 
 #: Left to itself, overlap begins after this many steps in a row that idled for a third of their time,
@@ -99,42 +96,3 @@ class Rollouts(ExitStack):
         groups = [(self._running.pop(future), future.result()) for future in oldest]
         runner.review([run for _, runs in groups for run in runs])
         return groups
-
-
-def guided_groups(
-    runner: Runner,
-    teacher: Model,
-    tasks: Sequence[Task],
-    weights: Mapping[str, float],
-    settings: GRPOSettings,
-    step: int,
-) -> list[Group]:
-    """A new group for each task that the teacher solves. Its rollouts share the first half of that solve."""
-    runner = replace(runner, tags={**runner.tags, "stage": "guided"})
-    shown = replace(runner, model=teacher, temperature=None, rewards={}).run_all((task, 0) for task in tasks)
-    prefixes = {
-        task.id: run.steps[: len(run.steps) // 2]
-        for task, run in zip(tasks, shown, strict=True)
-        if run.solved
-    }
-    each = settings.rollouts
-    attempts = [task for task in tasks if prefixes.get(task.id) for _ in range(each)]
-    rollouts = replace(runner, model=_AfterPrefix(runner.model, prefixes)).run_all(
-        (task, derive_seed(settings.seed, step, "guided", at)) for at, task in enumerate(attempts)
-    )
-    return [rewarded(rollouts[at : at + each], weights) for at in range(0, len(rollouts), each)]
-
-
-class _AfterPrefix(ModelWrapper):
-    """Replays the teacher's first replies, which have no tokens and so no loss. Then the model goes on."""
-
-    def __init__(self, model: Model, prefixes: Mapping[str, list[Step]]) -> None:
-        super().__init__(model)
-        self._prefixes = prefixes
-
-    async def complete(self, request: Request) -> Step:
-        assert request.task is not None
-        for shown in self._prefixes[request.task.id]:
-            if shown.messages == request.messages:
-                return Step.answering(request, shown.output, model=shown.model)
-        return await self.inner.complete(request)

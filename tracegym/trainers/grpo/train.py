@@ -7,16 +7,13 @@ rollouts from `rollouts`, turns them into examples with `advantages`, and follow
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
 from statistics import fmean
 
 import torch
 
 from tracegym.core.checkpoint import Stage
 from tracegym.core.errors import TracegymError
-from tracegym.core.protocols import Model
 from tracegym.core.settings import GRPOSettings
-from tracegym.core.specs import open_model
 from tracegym.core.trajectory import Task, Trajectory
 from tracegym.rollouts.runner import Runner
 from tracegym.trainers.grpo import health
@@ -28,7 +25,7 @@ from tracegym.trainers.grpo.advantages import (
     without_calls_before,
 )
 from tracegym.trainers.grpo.loss import backward
-from tracegym.trainers.grpo.rollouts import Rollouts, guided_groups
+from tracegym.trainers.grpo.rollouts import Rollouts
 from tracegym.trainers.journal import Journal
 from tracegym.trainers.loop import Round, run_rounds, solve_metrics
 from tracegym.trainers.network.loading import within_memory
@@ -48,10 +45,9 @@ def train(
     """`runner` runs the policy's model and computes the rewards that `weights` names."""
     if settings.beta:
         policy.fix_reference()
-    teacher = open_model(settings.teacher, runner.benchmark) if settings.teacher else None
     journal = journal or Journal()
     with Rollouts(policy, runner, settings) as rollouts:
-        method = _GRPO(policy, weights, settings, teacher, rollouts, journal)
+        method = _GRPO(policy, weights, settings, rollouts, journal)
         stage = run_rounds(method, policy, runner, settings, difficulty, journal)
     return stage.model_copy(update={"data": stage.data | {"rewards": dict(weights)}})
 
@@ -61,7 +57,6 @@ class _GRPO:
     policy: Policy
     weights: Mapping[str, float]
     settings: GRPOSettings
-    teacher: Model | None
     rollouts: Rollouts
     journal: Journal
     #: The sampler's version before the last update. What it sampled before that is too old to learn from.
@@ -86,13 +81,6 @@ class _GRPO:
         outcomes = [
             (task, [run.solved for run, _ in group]) for (task, _), group in zip(ended, groups, strict=True)
         ]
-        if self.teacher:
-            stalled = [task for task, solves in outcomes if solves and not any(solves)]
-            if stalled:
-                self.rollouts.settle()
-            guided = guided_groups(runner, self.teacher, stalled, self.weights, self.settings, step)
-            metrics["guided_groups"] = float(len(guided))
-            groups += guided
         metrics["rollout_seconds"] = time.monotonic() - started
 
         if overlapping:
@@ -105,8 +93,9 @@ class _GRPO:
             self.policy, optimiser, groups, self.settings, max_length, overlapping=overlapping
         ):
             self.oldest_version = version
-        tried = zip_longest(groups, (runs for _, runs in ended))  # guided groups come last
-        scored = [scored_group(group, self.settings, runs or ()) for group, runs in tried]
+        scored = [
+            scored_group(group, self.settings, runs) for group, (_, runs) in zip(groups, ended, strict=True)
+        ]
         self.journal.report_groups(step, scored)
         self.rollouts.consider(time.monotonic() - started)
         summary = f"solved {metrics['solve_rate']:.0%}, mixed groups {metrics['mixed_groups']:.0%}"

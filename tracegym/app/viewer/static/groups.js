@@ -25,7 +25,7 @@ export function groups(main, place) {
     const solved = (group) => group.outcomes.filter((each) => each >= 1).length;
     const dot = (each) => h(each == null ? "i.unscored" : each >= 1 ? "i.solved" : "i");
     const columns = [
-      [`Task at training step ${step}`, "main", (group) => [group.key ? h("a", { href: url("/group", { id: group.key }) }, group.task) : h("i.quiet", "Its rollouts were deleted"), group.guided && h("span.quiet.small", "begun by the teacher")]],
+      [`Task at training step ${step}`, "main", (group) => group.key ? h("a", { href: url("/group", { id: group.key }) }, group.task) : h("i.quiet", "Its rollouts were deleted")],
       ["Rollouts", "wide-only", (group) => h("div.dots", { "aria-hidden": "true" }, group.outcomes.map(dot))],
       [agreement ? "Agreed" : "Solved", "number", (group) => `${solved(group)} of ${group.outcomes.length}`],
       ["Mean reward", "number wide-only", (group) => short(group.mean)],
@@ -37,7 +37,7 @@ export function groups(main, place) {
 
 export async function group(main, place) {
   const found = await get("group", place);
-  const { run, step, task, guided, why_no_advantages, rollouts, root } = found;
+  const { run, step, task, why_no_advantages, rollouts, root } = found;
   const weighed = !why_no_advantages;
   const mean = (members, name) => {
     const known = members.map((at) => rollouts[at][name]).filter((each) => each != null);
@@ -53,8 +53,7 @@ export async function group(main, place) {
   fill(main,
     heading(task, about),
     !weighed && notice(`${why_no_advantages} So the advantages are not known, and branches are coloured by their outcome.`),
-    guided && notice("No attempt at this task had solved it, so these went on from the first half of the teacher's solve."),
-    weighed && !found.settings.step_weight && rollouts.every((each) => !each.advantage) && notice("Every rollout earned the same, so this group gave GRPO nothing to choose between."),
+    weighed && rollouts.every((each) => !each.advantage) && notice("Every rollout earned the same, so this group gave GRPO nothing to choose between."),
     h("section.card",
       h("h3", "Where the rollouts parted"),
       h("p.quiet.small", "Time runs to the right, and a thicker line is more rollouts. The advantage compares a reward with the group's: GRPO pushed toward the green branches, and away from the red."),
@@ -84,8 +83,7 @@ function arithmetic({ rollouts, weights, mean, deviation, settings, recomputed }
         h("p.mono", `reward = ${named.map(([name, weight]) => `${weight} × ${name}`).join(" + ")}`),
         h("p.mono", `advantage = (reward − mean)${spread("deviation")}`),
         h("p.quiet.small", `The mean is ${exact(mean)}, and the deviation ${exact(deviation)}. `,
-          recomputed ? "This training did not store its advantages, so they are computed again from its rewards." : "These are the numbers that the trainer used.",
-          settings.step_weight > 0 && ` Each step also got ${settings.step_weight} × an advantage of its own. Its tokens show the sum.`),
+          recomputed ? "This training did not store its advantages, so they are computed again from its rewards." : "These are the numbers that the trainer used."),
       ),
       table(columns, [...rollouts.keys()]),
     ),

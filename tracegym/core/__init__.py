@@ -16,6 +16,7 @@ __all__ = [
     "groups",
     "hashing",
     "hooks",
+    "judging",
     "malformed",
     "message",
     "noun",

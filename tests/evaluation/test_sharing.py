@@ -80,7 +80,8 @@ def mode(path):
 def test_a_runs_report_and_export_hold_nothing_private(run, tmp_path):
     tracegym.export_checkpoint(run / "checkpoint", tmp_path / "out")
     assert leaks([run / "report.html", *(tmp_path / "out").iterdir()], "lovelace", str(run.parents[2])) == []
-    assert "Fill these in: model, benchmark, eval.system_prompt" in (run / "report.html").read_text()
+    withheld = "model, benchmark, eval.redact_pattern, eval.system_prompt"
+    assert f"Fill these in: {withheld}" in (run / "report.html").read_text()
 
     own, shared = Checkpoint.read(run / "checkpoint"), Checkpoint.read(tmp_path / "out")
     assert (shared.evaluation["settings"]["max_tokens"], shared.evaluation["settings"]["temperature"]) == (

@@ -17,10 +17,20 @@ from tracegym.plugins.benchmarks.babyai import BabyAI, action_in
 from tracegym.trainers.examples import example_of
 
 START, TRACES = "few-traces", 50
-#: With the recipe's own settings, so few traces are only 25 updates, and the model solves 17% of the tasks.
-FEW: dict[str, Any] = {"epochs": 2, "batch_size": 1, "lora_scale": 24, "learning_rate": 3e-4}
+#: What each run of SFT changes in the recipe's settings.
+FEW: dict[str, Any] = {"epochs": 2}
+MORE: dict[str, Any] = {"epochs": 1, "batch_size": 2, "lora_scale": 2, "learning_rate": 1e-3}
 #: The start solves all of tier 1, so every method spends its budget on the others.
 TIERS = [2, 3]
+DAGGER: dict[str, Any] = {
+    "teacher": "expert",
+    "tasks_per_step": 24,
+    "batch_size": 2,
+    "learning_rate": 4e-4,
+    "temperature": 0.5,
+    "max_mistakes": 3,  # a lost student repeats one mistake, which would outweigh all else
+    "max_turns": 24,
+}
 GRPO: dict[str, Any] = {"tasks_per_step": 3, "rollouts": 4, "learning_rate": 2.5e-4, "max_turns": 20}
 #: What each changes in GRPO's settings.
 GRPO_ARMS: dict[str, dict[str, Any]] = {
@@ -60,17 +70,18 @@ class Arm:
             raise tracegym.InputError(f"{self.name} goes on from the run {START}. Make that first.")
         note_machine(self.folder, running=True)
         rounds = {"steps": 1000, "token_budget": self._budget, "store": self._store, "difficulty": TIERS}
+        rounds |= recipe.model_dump(include={"max_tokens", "timeout"})
         if self.name == START:
             self._collect(tasks=TRACES, seed=0)
             self._imitate(recipe.model, **FEW)
         elif self.name == "more-traces":
             self._collect_for_budget()
-            self._imitate(self._start)
+            self._imitate(self._start, **MORE)
         elif self.name == "dagger":
-            options = dict(recipe.options(recipe.dagger)) | rounds
+            options = DAGGER | rounds
             train_once(self.folder, tracegym.train_dagger, self._start, recipe.benchmark, **options)
         else:
-            options = GRPO | GRPO_ARMS[self.name] | rounds | {"max_tokens": recipe.max_tokens}
+            options = GRPO | GRPO_ARMS[self.name] | rounds
             train_once(self.folder, tracegym.train_grpo, self._start, recipe.benchmark, **options)
         measure = {"split": "validation", "tasks": self._tasks, "max_turns": MAX_TURNS}
         options = dict(recipe.options(recipe.eval)) | measure
@@ -106,7 +117,7 @@ class Arm:
         tasks, left = 1, float(self._budget)
         while left > 0:
             self._collect(tasks=tasks, seed=1, difficulty=TIERS)
-            spent = self._recipe.sft.epochs * _passes_over(self._store, self._start)
+            spent = MORE["epochs"] * _passes_over(self._store, self._start)
             left = self._budget - spent
             tasks += math.ceil(min(left / (spent or 1), 2) * tasks / 2)
 

@@ -17,7 +17,6 @@ benchmark: babyai
 max_tokens: 2
 collect: {tasks: 2}
 sft: {epochs: 1}
-dagger: {steps: 1, tasks_per_step: 1}
 grpo: off
 """
 KEPT = "## CVE to CWE\n\nFigures from runs that are elsewhere.\n\n## minictf\n\nAnother study's."
@@ -29,6 +28,7 @@ def test_the_study_pairs_each_seed_with_the_logs_and_keeps_sections_that_it_did_
 ):
     monkeypatch.setattr(Seed, "_replay", lambda _: 0)  # it needs BALROG's checkout
     monkeypatch.setattr(methods, "TRACES", 2)
+    monkeypatch.setitem(methods.DAGGER, "tasks_per_step", 1)
     tiny.saved(tmp_path / "base")
     (tmp_path / "recipe.yaml").write_text(RECIPE)
     (tmp_path / "page.md").write_text(KEPT)

@@ -3,18 +3,18 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
-from tracegym.core.episode import Closable, Listeners, Located, Sink, StoreSpec, layers, open_recorder
+from tracegym.core.episode import Closable, Located, Sink, StoreSpec, layers, open_recorder
 from tracegym.core.errors import InputError
 from tracegym.core.noun import Settings
 from tracegym.core.protocols import Recorder
 from tracegym.core.registry import registry
-from tracegym.recorders.redaction import RedactingRecorder, Redactor
+from tracegym.recorders.redaction import Redactor, redaction_by
 
 
 class RedactionSettings(Settings):
@@ -99,11 +99,9 @@ def recording_to(
         if recorder is not store and isinstance(recorder, Closable):
             stack.callback(recorder.close)
         stores = [] if recorder is None else [within(recorder)]
-        if redactor is None:
-            yield Sink(stores)
-        else:
-            clean = (RedactingRecorder(each, redactor) for each in (*stores, Listeners()))
-            yield Sink([stack.enter_context(closing(each)) for each in clean], listeners=False)
+        sink = Sink(stores, redaction=redactor and redaction_by(redactor))
+        stack.callback(sink.flush)
+        yield sink
 
 
 def path_of(store: StoreSpec | None) -> Path | None:

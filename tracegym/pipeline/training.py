@@ -139,9 +139,8 @@ class Training:
                 redactor = options.redactor()
                 noted = redactor.value(settings) if redactor else settings
                 with (
-                    recording_to(store) as plain,
-                    recording_to(plain.recorder, redactor) as sink,
-                    self.journal(inputs, plain.recorder, noted, weights) as journal,
+                    recording_to(store, redactor) as sink,
+                    self.journal(inputs, sink.plain_recorder, noted, weights) as journal,
                 ):
                     stage = train(policy, replace(runner, sink=sink), journal)
                     sampling.close()

@@ -6,7 +6,7 @@ import pytest
 
 import tracegym
 from tests.scripted import ScriptedModel, call, in_turn, openai_server, say
-from tracegym import Benchmark, Environment, InputError, Task, TracegymWarning
+from tracegym import Benchmark, Environment, InputError, Task, TracegymWarning, Transition
 from tracegym.core.episode import Sink
 from tracegym.core.specs import open_adapter
 from tracegym.core.trajectory import Trajectory
@@ -81,6 +81,29 @@ def test_running_out_of_turns_is_a_failure_with_a_score(agent):
 
     first, *_ = run(forever, agent, limits=Limits(max_turns=3))
     assert (first.status, len(first.steps), first.score.outcome) == ("truncated", 3, 0)
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_a_loop_ends_its_episode_though_its_calls_have_new_ids(agent):
+    def to_and_fro(request):
+        turn = sum(each.role == "assistant" for each in request.messages)
+        return call("lookup_order", id=f"call_{turn}", number=7 + turn % 2)
+
+    first, second, third = run(only_for_second(to_and_fro), agent, limits=Limits(max_repeats=2))
+    assert (first.solved, third.solved) == (True, True)
+    # The first call answers the prompt, and the loop begins with the second.
+    assert (second.status, len(second.steps), second.score.outcome) == ("truncated", 6, 0)
+    assert second.error == "The model gave the same reply to the same message 3 times."
+
+
+def test_one_reply_to_different_messages_is_no_loop():
+    class Counting(Orders):
+        def open(self, task):
+            seen = iter(range(9))
+            return Environment(observation="go", step=lambda _: Transition(str(n := next(seen)), done=n == 4))
+
+    first, *_ = run(lambda _: say("forward"), benchmark=Counting(), limits=Limits(max_repeats=1))
+    assert (first.status, len(first.steps)) == ("done", 5)
 
 
 @pytest.mark.heavy

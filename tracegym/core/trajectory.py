@@ -227,6 +227,12 @@ def status_after(last: Step) -> tuple[Status, str | None]:
     return "truncated" if by_the_model else "infra_error", f"The last reply {spoilt_by(finish)}."
 
 
+def exchange_of(step: Step) -> str:
+    """The same for steps in which a role gave one reply to one last message. A loop repeats it."""
+    texts = [each.content for each in (*step.messages[-1:], step.output)]
+    return digest([step.agent, texts, [(call.name, call.arguments) for call in step.output.tool_calls]])
+
+
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 

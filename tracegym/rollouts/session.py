@@ -33,6 +33,7 @@ from tracegym.core.trajectory import (
     Step,
     Task,
     ToolResult,
+    exchange_of,
     finish_of,
     spoilt_by,
 )
@@ -60,6 +61,11 @@ class Limits(Settings):
         default=_LeftOut(512),
         ge=1,
         description="Tokens in one reply. Left out, a hosted reasoning model gets 25,000.",
+    )
+    max_repeats: int | None = Field(
+        default=None,
+        ge=1,
+        description="End an episode that gives the same reply to the same message more often than this.",
     )
     timeout: float = Field(default=900, gt=0, description="Seconds for an episode.")
     reasoning_effort: str | None = Field(
@@ -118,6 +124,7 @@ class Session(Model):
         self._sampling = Sampling(temperature=temperature, max_tokens=self._limits.max_tokens)
         self._lock = threading.Lock()
         self._turns: Counter[str] = Counter()
+        self._exchanges: Counter[str] = Counter()
         #: When each call that is not the policy's own work began, and its model.
         self._waiting: list[tuple[float, str]] = []
         #: The start, end and model of each wait for a server to take a call: rate limits and retries.
@@ -211,6 +218,11 @@ class Session(Model):
             return InfraError(f"A reply of {name} {spoilt_by(finish)} ({step.finish_reason}).")
         if finish == "length" and not kept:
             return LimitError(f"A reply was cut off (the limit is {self._limits.max_tokens} tokens).")
+        if (most := self._limits.max_repeats) and not kept:
+            with self._lock:
+                self._exchanges[exchange := exchange_of(step)] += 1
+                if self._exchanges[exchange] > most:
+                    return LimitError(f"The model gave the same reply to the same message {most + 1} times.")
         return None
 
     async def _ask(self, request: Request, kept: Model | None) -> Step:

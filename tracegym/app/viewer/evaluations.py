@@ -30,6 +30,7 @@ _RULES = (
     "seed",
     "difficulty",
     "max_turns",
+    "max_repeats",
     "max_tokens",
     "timeout",
     "context",

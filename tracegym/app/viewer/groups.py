@@ -42,7 +42,8 @@ class Placed(NamedTuple):
     def settings(self) -> GRPOSettings:
         """Those that advantages depend on."""
         used = self.run.training.settings
-        return GRPOSettings(**{name: used[name] for name in ("scale_rewards", "beta") if name in used})
+        names = {"scale_rewards", "beta", "loop_penalty"} & used.keys()
+        return GRPOSettings(**{name: used[name] for name in names})
 
     @property
     def why_no_advantages(self) -> str | None:

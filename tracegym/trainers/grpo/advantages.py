@@ -1,11 +1,12 @@
 """From groups of scored rollouts to GRPO's examples, each with its advantage and weight."""
 
 import statistics
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from tracegym.core.groups import Member, ScoredGroup
 from tracegym.core.settings import GRPOSettings
-from tracegym.core.trajectory import Step, Trajectory
+from tracegym.core.trajectory import Step, Trajectory, exchange_of, spoilt_by
 from tracegym.trainers.trees import Example
 
 #: The rollouts of one task, each with its total reward.
@@ -47,7 +48,7 @@ def scored_group(group: Group, settings: GRPOSettings, tried: Sequence[Trajector
     for (run, reward), advantage in zip(
         group, advantages(rewards, scale=settings.scale_rewards), strict=True
     ):
-        steps = [advantage if step.tokens else None for step in run.steps]
+        steps = step_advantages(run, advantage, settings.loop_penalty)
         members.append(
             Member(id=run.id, outcome=_outcome(run), reward=reward, advantage=advantage, steps=steps)
         )
@@ -57,6 +58,22 @@ def scored_group(group: Group, settings: GRPOSettings, tried: Sequence[Trajector
         mean=statistics.fmean(rewards) if rewards else None,
         deviation=statistics.stdev(rewards) if len(rewards) > 1 else None,
     )
+
+
+def step_advantages(run: Trajectory, advantage: float, loop_penalty: float) -> list[float | None]:
+    """Each step has its rollout's advantage, or None if it has no tokens.
+
+    With a penalty, a rollout that met a limit is blamed only where it went wrong for certain: in the steps
+    that it repeated, and in a reply that was cut off. Many of its other steps were right.
+    """
+    values = [advantage] * len(run.steps)
+    if loop_penalty and run.status == "truncated":
+        counts = Counter(exchanges := [exchange_of(step) for step in run.steps])
+        values = [
+            -loop_penalty if counts[exchange] > 1 or spoilt_by(step.finish_reason) else max(advantage, 0.0)
+            for step, exchange in zip(run.steps, exchanges, strict=True)
+        ]
+    return [value if step.tokens else None for step, value in zip(run.steps, values, strict=True)]
 
 
 def _outcome(run: Trajectory) -> float | None:

@@ -42,8 +42,9 @@ def symptoms(history: History, *, ended: bool = False) -> Iterator[tuple[str, st
     if (cut := _mean(recent, "truncated")) > 0.5:
         yield (
             "cut_short",
-            f"{cut:.0%} of episodes were cut short before an answer, and count as failures. Raise max_turns, "
-            "max_tokens or timeout; `tracegym traces list --status truncated` finds them.",
+            f"{cut:.0%} of episodes were cut short before an answer, and count as failures. "
+            "`tracegym traces list --status truncated` finds them. Raise max_turns, max_tokens or timeout, "
+            "or if they go round in circles, set loop_penalty.",
         )
     if (old := fmean(each.get("too_old", 0.0) for each in recent)) > _TOO_OLD:
         yield (

@@ -145,10 +145,16 @@ def update(
 
     With `overlapping`, episodes go on meanwhile, and these may have been sampled from earlier weights.
     """
-    metrics = dict[str, float]()
-    if trees := policy.pack(group_examples(groups, settings, max_length)):
-        with policy.learning(sampling=overlapping):
-            for _ in range(settings.updates_per_step):
-                metrics |= backward(policy, trees, settings, stale=overlapping)
-                metrics["grad_norm"] = policy.step(optimiser)
-    return metrics
+    size = settings.batch_size or max(len(groups), 1)
+    examples = (
+        group_examples(groups[at : at + size], settings, max_length) for at in range(0, len(groups), size)
+    )
+    if not (batches := [trees for each in examples if (trees := policy.pack(each))]):
+        return {}
+    with policy.learning(sampling=overlapping):
+        for _ in range(settings.updates_per_step):
+            last = [
+                backward(policy, trees, settings, stale=overlapping) | {"grad_norm": policy.step(optimiser)}
+                for trees in batches
+            ]
+    return {name: (sum if name == "tree_tokens" else fmean)(each[name] for each in last) for name in last[0]}

@@ -6,7 +6,7 @@ import pytest
 
 import tracegym
 from tests.scripted import ScriptedModel, call, in_turn, openai_server, say
-from tracegym import Benchmark, Environment, InputError, Task, TracegymWarning, Transition
+from tracegym import Benchmark, Environment, InputError, Task, TracegymWarning
 from tracegym.core.episode import Sink
 from tracegym.core.specs import open_adapter
 from tracegym.core.trajectory import Trajectory
@@ -96,14 +96,28 @@ def test_a_loop_ends_its_episode_though_its_calls_have_new_ids(agent):
     assert second.error == "The model gave the same reply to the same message 3 times."
 
 
-def test_one_reply_to_different_messages_is_no_loop():
-    class Counting(Orders):
+def test_one_reply_is_no_loop_while_any_of_its_results_is_new():
+    class Pages(Orders):
         def open(self, task):
-            seen = iter(range(9))
-            return Environment(observation="go", step=lambda _: Transition(str(n := next(seen)), done=n == 4))
+            pages = iter(range(9))
 
-    first, *_ = run(lambda _: say("forward"), benchmark=Counting(), limits=Limits(max_repeats=1))
-    assert (first.status, len(first.steps)) == ("done", 5)
+            def turn() -> str:
+                """Turn the page."""
+                return str(next(pages))
+
+            def save() -> str:
+                """Save it."""
+                return "ok"
+
+            return Environment(tools=[turn, save])
+
+    def both(at):
+        calls = [call(name, id=f"{name}{at}").tool_calls[0] for name in ("turn", "save")]
+        return tracegym.Message(role="assistant", tool_calls=calls)
+
+    script = in_turn(*map(both, range(4)), say("shipped"))
+    first, *_ = run(script, benchmark=Pages(), limits=Limits(max_repeats=1))
+    assert (first.solved, len(first.steps)) == (True, 5)
 
 
 @pytest.mark.heavy

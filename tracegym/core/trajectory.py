@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, FiniteFloat
@@ -228,9 +229,12 @@ def status_after(last: Step) -> tuple[Status, str | None]:
 
 
 def exchange_of(step: Step) -> str:
-    """The same for steps in which a role gave one reply to one last message. A loop repeats it."""
-    texts = [each.content for each in (*step.messages[-1:], step.output)]
-    return digest([step.agent, texts, [(call.name, call.arguments) for call in step.output.tool_calls]])
+    """A hash of a role's reply, and of what it was told since its last one. A loop repeats it."""
+    told = takewhile(lambda each: each.role != "assistant", reversed(step.messages))
+    calls = [(call.name, call.arguments) for call in step.output.tool_calls]
+    return digest(
+        [step.agent, calls, [(each.content, repr(each.attachments)) for each in (step.output, *told)]]
+    )
 
 
 def digest(value: Any) -> str:

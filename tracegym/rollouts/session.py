@@ -43,6 +43,8 @@ from tracegym.rollouts.fence import behind
 from tracegym.rollouts.tools import BadArguments, FunctionTool
 
 OVER = "The episode is over."
+#: How the error of an episode that used up its turns begins.
+OUT_OF_TURNS = "No answer after"
 #: An agent that tries again without a pause would fill the store.
 _MOST_BLOCKED = 1000
 
@@ -175,7 +177,7 @@ class Session(Model):
             self._turns[request.agent] += 1
             turn, total = self._turns[request.agent], self._turns.total()
         if total > self._limits.max_turns:
-            self.stop(LimitError(f"No answer after {self._limits.max_turns} turns."))
+            self.stop(LimitError(f"{OUT_OF_TURNS} {self._limits.max_turns} turns."))
         self.check()
         # Counted by role, so that roles which run at once do not trade random streams.
         stream = derive_seed(self._seed, *filter(None, [request.agent]), turn)
@@ -277,7 +279,7 @@ class Session(Model):
         self.check()
         # An agent's own code may act with no model call.
         if len(self.dialogue.messages) // 2 >= self._limits.max_turns:
-            raise self.stop(LimitError(f"No answer after {self._limits.max_turns} turns."))
+            raise self.stop(LimitError(f"{OUT_OF_TURNS} {self._limits.max_turns} turns."))
         self._running.append(name := "The environment")
         try:
             with behind(None):

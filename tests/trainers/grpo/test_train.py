@@ -118,42 +118,41 @@ def test_an_unscored_rollout_does_not_move_its_groups_mean():
     assert [(each.advantage, each.weight) for each in tree.examples] == [(1, 1 / 4), (-1, 1 / 4)]
 
 
-def played(status, *exchanges):
-    """Each exchange is a message, its reply and perhaps a finish reason."""
+def played(error, *exchanges):
+    """Each exchange is a message and its reply. An error makes the rollout truncated."""
     steps = [
         Step(
             messages=[Message(role="user", content=told)],
             output=Message(role="assistant", content=reply),
-            finish_reason=[*finish, "stop"][0],
             tokens=Tokens(prompt=[3, 4 + at], completion=[ord(reply) % 32], logprobs=[-1.0]),
         )
-        for at, (told, reply, *finish) in enumerate(exchanges)
+        for at, (told, reply) in enumerate(exchanges)
     ]
-    return Trajectory(id=str(exchanges), status=status, steps=steps)
+    return Trajectory(id=str(exchanges), status="truncated" if error else "done", error=error, steps=steps)
 
 
 def test_with_a_loop_penalty_a_rollout_that_was_cut_short_is_blamed_only_where_it_surely_went_wrong():
     group = [
-        (played("done", "ax", "ax", "by"), 4.0),
-        (played("done", "ax", "bx", "bx"), 0.0),
-        (played("truncated", "ax", "bx", "cy", "bx"), 0.0),
-        (played("truncated", "ax", ("b", "x", "length")), 0.0),
+        (played(None, "ax", "ax", "by"), 4.0),
+        (played(None, "ax", "bx", "bx"), 0.0),
+        (played("No answer after 5 turns.", "ax", "bx", "cy", "bx", "dy"), 0.0),
+        (played("The environment failed.", "ax", "bx"), 0.0),
     ]
 
     def advantages(group, **options):
         members = scored_group(group, GRPOSettings(scale_rewards=False, **options)).members
         return [each.steps for each in members]
 
-    assert advantages(group) == [[3] * 3, [-1] * 3, [-1] * 4, [-1] * 2]
-    assert advantages(group, loop_penalty=2) == [[3] * 3, [-1] * 3, [0, -2, 0, -2], [0, -2]]
-    assert advantages(group[2:], loop_penalty=2) == [[0, -2, 0, -2], [0, -2]]  # though all of them failed
+    assert advantages(group) == [[3] * 3, [-1] * 3, [-1] * 5, [-1] * 2]
+    assert advantages(group, loop_penalty=2) == [[3] * 3, [-1] * 3, [0, -2, 0, -2, 0], [0, -2]]
+    assert advantages(group[2:], loop_penalty=2) == [[0, -2, 0, -2, 0], [0, -2]]  # though all of them failed
 
 
 @pytest.mark.parametrize(("batch_size", "passes", "updates"), [(None, 1, 1), (1, 1, 2), (2, 1, 2), (1, 3, 6)])
 def test_each_batch_of_groups_with_something_to_teach_is_an_update(batch_size, passes, updates):
     settings = GRPOSettings(lora_rank=4, batch_size=batch_size, updates_per_step=passes)
     policy = Policy(tiny.model(), settings)
-    groups = [[(played("done", "ax"), 1.0), (played("done", "ay"), other)] for other in (0.0, 1.0, 0.0)]
+    groups = [[(played(None, "ax"), 1.0), (played(None, "ay"), other)] for other in (0.0, 1.0, 0.0)]
     update(policy, optimiser := policy.optimiser(), groups, settings, 10)
     assert {each["step"].item() for each in optimiser.state.values()} == {updates}
 

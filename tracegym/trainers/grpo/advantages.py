@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from tracegym.core.groups import Member, ScoredGroup
 from tracegym.core.settings import GRPOSettings
-from tracegym.core.trajectory import Step, Trajectory, exchange_of, spoilt_by
+from tracegym.core.trajectory import Step, Trajectory, exchange_of
+from tracegym.rollouts.session import OUT_OF_TURNS
 from tracegym.trainers.trees import Example
 
 #: The rollouts of one task, each with its total reward.
@@ -63,16 +64,15 @@ def scored_group(group: Group, settings: GRPOSettings, tried: Sequence[Trajector
 def step_advantages(run: Trajectory, advantage: float, loop_penalty: float) -> list[float | None]:
     """Each step has its rollout's advantage, or None if it has no tokens.
 
-    With a penalty, a rollout that met a limit is blamed only where it went wrong for certain: in the steps
-    that it repeated, and in a reply that was cut off. Many of its other steps were right.
+    With a penalty, a truncated rollout is blamed only for the steps that it repeated, and for the one that
+    stopped it, unless that merely used up the turns. Many of its other steps were right.
     """
     values = [advantage] * len(run.steps)
-    if loop_penalty and run.status == "truncated":
+    if loop_penalty and run.status == "truncated" and values:
         counts = Counter(exchanges := [exchange_of(step) for step in run.steps])
-        values = [
-            -loop_penalty if counts[exchange] > 1 or spoilt_by(step.finish_reason) else max(advantage, 0.0)
-            for step, exchange in zip(run.steps, exchanges, strict=True)
-        ]
+        values = [-loop_penalty if counts[each] > 1 else max(advantage, 0.0) for each in exchanges]
+        if not (run.error or "").startswith(OUT_OF_TURNS):
+            values[-1] = -loop_penalty
     return [value if step.tokens else None for step, value in zip(run.steps, values, strict=True)]
 
 

@@ -5,7 +5,7 @@ rollouts from `rollouts`, turns them into examples with `advantages`, and follow
 """
 
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -30,6 +30,13 @@ from tracegym.trainers.journal import Journal
 from tracegym.trainers.loop import Round, run_rounds, solve_metrics
 from tracegym.trainers.network.loading import within_memory
 from tracegym.trainers.policy import Policy
+
+#: Other metrics are averaged. After the first batch, the gap to the sampler also holds this round's updates.
+_OVER_BATCHES: dict[str, Callable[[list[float]], float]] = {
+    "tree_tokens": sum,
+    "ratio_error": max,
+    "sampler_gap": lambda gaps: gaps[0],
+}
 
 
 @within_memory()
@@ -108,7 +115,7 @@ class _GRPO:
         return True
 
     def symptoms(self, history: health.History, ended: bool) -> Iterator[tuple[str, str]]:
-        return health.symptoms(history, ended=ended)
+        return health.symptoms(history, ended=ended, loop_penalty=self.settings.loop_penalty)
 
     def _metrics(
         self, rollouts: Sequence[Trajectory], groups: Sequence[Group], step: int
@@ -157,4 +164,4 @@ def update(
                 backward(policy, trees, settings, stale=overlapping) | {"grad_norm": policy.step(optimiser)}
                 for trees in batches
             ]
-    return {name: (sum if name == "tree_tokens" else fmean)(each[name] for each in last) for name in last[0]}
+    return {name: _OVER_BATCHES.get(name, fmean)([each[name] for each in last]) for name in last[0]}

@@ -37,14 +37,6 @@ GRPO_ARMS: dict[str, dict[str, Any]] = {
     "grpo": {},
     "grpo-composite": {"rewards": {"composite": 1}},
     "grpo-curriculum": {"curriculum": "adaptive"},
-    "grpo-loops": {
-        "loop_penalty": 1,
-        "max_repeats": 1,
-        "batch_size": 1,
-        "loss_type": "dr_grpo",
-        "epsilon": 0.5,
-        "epsilon_high": 0.5,
-    },
 }
 NAMES = (START, "more-traces", "dagger", *GRPO_ARMS)
 MAX_TURNS = 24

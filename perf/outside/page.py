@@ -22,7 +22,6 @@ _TITLES = {
     "grpo": "GRPO",
     "grpo-composite": "GRPO with `composite` in place of `binary`",
     "grpo-curriculum": "GRPO with the adaptive curriculum",
-    "grpo-loops": "GRPO with [a penalty for loops](training.md#loops)",
 }
 
 

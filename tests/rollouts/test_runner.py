@@ -83,43 +83,6 @@ def test_running_out_of_turns_is_a_failure_with_a_score(agent):
     assert (first.status, len(first.steps), first.score.outcome) == ("truncated", 3, 0)
 
 
-@pytest.mark.parametrize("agent", AGENTS)
-def test_a_loop_ends_its_episode_though_its_calls_have_new_ids(agent):
-    def to_and_fro(request):
-        turn = sum(each.role == "assistant" for each in request.messages)
-        return call("lookup_order", id=f"call_{turn}", number=7 + turn % 2)
-
-    first, second, third = run(only_for_second(to_and_fro), agent, limits=Limits(max_repeats=2))
-    assert (first.solved, third.solved) == (True, True)
-    # The first call answers the prompt, and the loop begins with the second.
-    assert (second.status, len(second.steps), second.score.outcome) == ("truncated", 6, 0)
-    assert second.error == "The model gave the same reply to the same message 3 times."
-
-
-def test_one_reply_is_no_loop_while_any_of_its_results_is_new():
-    class Pages(Orders):
-        def open(self, task):
-            pages = iter(range(9))
-
-            def turn() -> str:
-                """Turn the page."""
-                return str(next(pages))
-
-            def save() -> str:
-                """Save it."""
-                return "ok"
-
-            return Environment(tools=[turn, save])
-
-    def both(at):
-        calls = [call(name, id=f"{name}{at}").tool_calls[0] for name in ("turn", "save")]
-        return tracegym.Message(role="assistant", tool_calls=calls)
-
-    script = in_turn(*map(both, range(4)), say("shipped"))
-    first, *_ = run(script, benchmark=Pages(), limits=Limits(max_repeats=1))
-    assert (first.solved, len(first.steps)) == (True, 5)
-
-
 @pytest.mark.heavy
 @pytest.mark.parametrize("agent", AGENTS)
 def test_a_tool_that_never_returns_ends_its_episode_and_the_run_goes_on(agent):

@@ -118,9 +118,3 @@ WELL = {"solve_rate": 0.4, "reward": 0.5, "mixed_groups": 0.5, "entropy": 0.3, "
 def test_each_warning_has_its_own_cause_and_needs_more_than_one_step(later, expected):
     assert [name for name, _ in symptoms([WELL] * 3 + [WELL | later] * 3)] == expected
     assert list(symptoms([WELL] * 5 + [WELL | later])) == []
-
-
-def test_rollouts_that_are_cut_short_are_no_symptom_where_a_loop_penalty_learns_from_them():
-    lost = [WELL | {"mixed_groups": 0, "truncated": 1}] * 3
-    assert [name for name, _ in symptoms(lost)] == ["no_signal", "cut_short"]
-    assert list(symptoms(lost, loop_penalty=1)) == []

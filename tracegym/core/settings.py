@@ -236,10 +236,7 @@ class GRPOSettings(RoundSettings):
         default=None, gt=0, description="The peak rate. Left out: 6e-5 with LoRA, 2e-6 with full weights."
     )
     rollouts: int = Field(default=8, ge=2, description="Attempts at each task.")
-    batch_size: int | None = Field(
-        default=None, ge=1, description="Tasks in an update, each with its rollouts. Left out: a whole round."
-    )
-    updates_per_step: int = Field(default=1, ge=1, description="Updates on each batch of a round's rollouts.")
+    updates_per_step: int = Field(default=1, ge=1, description="Updates on each round's rollouts.")
     loss_type: Literal["grpo", "dr_grpo", "dapo"] = Field(
         default="dapo", description="How tokens are weighted."
     )
@@ -252,9 +249,6 @@ class GRPOSettings(RoundSettings):
     overlap: Literal["auto", "on", "off"] = Field(
         default="auto",
         description="Run the next step's rollouts during an update. auto: if the trainer idles.",
-    )
-    loop_penalty: float = Field(
-        default=0.0, ge=0, description="Blame a rollout that was cut short only for its loops, by this much."
     )
     scale_rewards: bool = Field(default=True, description="Divide advantages by their group's deviation.")
 

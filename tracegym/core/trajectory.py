@@ -5,7 +5,6 @@ import json
 import math
 import re
 from collections.abc import Callable
-from itertools import takewhile
 from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, FiniteFloat
@@ -226,15 +225,6 @@ def status_after(last: Step) -> tuple[Status, str | None]:
         return "done", None
     by_the_model = finish == "length" or last.finish_reason in MALFORMED
     return "truncated" if by_the_model else "infra_error", f"The last reply {spoilt_by(finish)}."
-
-
-def exchange_of(step: Step) -> str:
-    """A hash of a role's reply, and of what it was told since its last one. A loop repeats it."""
-    told = takewhile(lambda each: each.role != "assistant", reversed(step.messages))
-    calls = [(call.name, call.arguments) for call in step.output.tool_calls]
-    return digest(
-        [step.agent, calls, [(each.content, repr(each.attachments)) for each in (step.output, *told)]]
-    )
 
 
 def digest(value: Any) -> str:

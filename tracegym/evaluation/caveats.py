@@ -10,15 +10,7 @@ from tracegym.core.stored import RECORDED_MODEL
 from tracegym.evaluation.results import Agreement
 from tracegym.evaluation.statistics import Outcome, by_task
 
-_LIMITS = (
-    "max_turns",
-    "max_repeats",
-    "max_tokens",
-    "timeout",
-    "context",
-    "reasoning_effort",
-    "chat_template_kwargs",
-)
+_LIMITS = ("max_turns", "max_tokens", "timeout", "context", "reasoning_effort", "chat_template_kwargs")
 _MOST_NAMED = 10
 
 

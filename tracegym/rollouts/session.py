@@ -33,7 +33,6 @@ from tracegym.core.trajectory import (
     Step,
     Task,
     ToolResult,
-    exchange_of,
     finish_of,
     spoilt_by,
 )
@@ -43,8 +42,6 @@ from tracegym.rollouts.fence import behind
 from tracegym.rollouts.tools import BadArguments, FunctionTool
 
 OVER = "The episode is over."
-#: How the error of an episode that used up its turns begins.
-OUT_OF_TURNS = "No answer after"
 #: An agent that tries again without a pause would fill the store.
 _MOST_BLOCKED = 1000
 
@@ -63,11 +60,6 @@ class Limits(Settings):
         default=_LeftOut(512),
         ge=1,
         description="Tokens in one reply. Left out, a hosted reasoning model gets 25,000.",
-    )
-    max_repeats: int | None = Field(
-        default=None,
-        ge=1,
-        description="End an episode that gives the same reply to the same message more often than this.",
     )
     timeout: float = Field(default=900, gt=0, description="Seconds for an episode.")
     reasoning_effort: str | None = Field(
@@ -126,7 +118,6 @@ class Session(Model):
         self._sampling = Sampling(temperature=temperature, max_tokens=self._limits.max_tokens)
         self._lock = threading.Lock()
         self._turns: Counter[str] = Counter()
-        self._exchanges: Counter[str] = Counter()
         #: When each call that is not the policy's own work began, and its model.
         self._waiting: list[tuple[float, str]] = []
         #: The start, end and model of each wait for a server to take a call: rate limits and retries.
@@ -177,7 +168,7 @@ class Session(Model):
             self._turns[request.agent] += 1
             turn, total = self._turns[request.agent], self._turns.total()
         if total > self._limits.max_turns:
-            self.stop(LimitError(f"{OUT_OF_TURNS} {self._limits.max_turns} turns."))
+            self.stop(LimitError(f"No answer after {self._limits.max_turns} turns."))
         self.check()
         # Counted by role, so that roles which run at once do not trade random streams.
         stream = derive_seed(self._seed, *filter(None, [request.agent]), turn)
@@ -220,11 +211,6 @@ class Session(Model):
             return InfraError(f"A reply of {name} {spoilt_by(finish)} ({step.finish_reason}).")
         if finish == "length" and not kept:
             return LimitError(f"A reply was cut off (the limit is {self._limits.max_tokens} tokens).")
-        if (most := self._limits.max_repeats) and not kept:
-            with self._lock:
-                self._exchanges[exchange := exchange_of(step)] += 1
-                if self._exchanges[exchange] > most:
-                    return LimitError(f"The model gave the same reply to the same message {most + 1} times.")
         return None
 
     async def _ask(self, request: Request, kept: Model | None) -> Step:
@@ -279,7 +265,7 @@ class Session(Model):
         self.check()
         # An agent's own code may act with no model call.
         if len(self.dialogue.messages) // 2 >= self._limits.max_turns:
-            raise self.stop(LimitError(f"{OUT_OF_TURNS} {self._limits.max_turns} turns."))
+            raise self.stop(LimitError(f"No answer after {self._limits.max_turns} turns."))
         self._running.append(name := "The environment")
         try:
             with behind(None):

@@ -4,12 +4,10 @@ import pytest
 
 import tracegym
 from tests import tiny
-from tracegym import Environment, InfraError, Message, Score, Step, TracegymError, TracegymWarning, Trajectory
+from tracegym import Environment, InfraError, Score, TracegymError, TracegymWarning, Trajectory
 from tracegym.core.settings import GRPOSettings
-from tracegym.core.trajectory import Tokens
-from tracegym.trainers.grpo.advantages import group_examples, rewarded, scored_group
+from tracegym.trainers.grpo.advantages import group_examples, rewarded
 from tracegym.trainers.grpo.loss import backward
-from tracegym.trainers.grpo.train import update
 from tracegym.trainers.policy import Policy
 from tracegym.trainers.trees import pack
 
@@ -37,7 +35,6 @@ def sampled_rate(model):
         ("langchain", {"learning_rate": 3e-3}),
         ("autogen", {"learning_rate": 3e-3, "beta": 0.01, "updates_per_step": 2}),
         ("langchain", {"learning_rate": 3e-3, "overlap": "on"}),
-        ("plain", {"learning_rate": 3e-3, "batch_size": 1, "loop_penalty": 1, "max_repeats": 1}),
         ("strands", {"learning_rate": 2e-3, "lora_rank": 0, "loss_type": "grpo"}),
         pytest.param(
             "plain",
@@ -116,45 +113,6 @@ def test_an_unscored_rollout_does_not_move_its_groups_mean():
     group = rewarded([*scored, *unscored], {"binary": 2})
     [tree] = pack(group_examples([group], GRPOSettings(scale_rewards=False), 10), 100)
     assert [(each.advantage, each.weight) for each in tree.examples] == [(1, 1 / 4), (-1, 1 / 4)]
-
-
-def played(error, *exchanges):
-    """Each exchange is a message and its reply. An error makes the rollout truncated."""
-    steps = [
-        Step(
-            messages=[Message(role="user", content=told)],
-            output=Message(role="assistant", content=reply),
-            tokens=Tokens(prompt=[3, 4 + at], completion=[ord(reply) % 32], logprobs=[-1.0]),
-        )
-        for at, (told, reply) in enumerate(exchanges)
-    ]
-    return Trajectory(id=str(exchanges), status="truncated" if error else "done", error=error, steps=steps)
-
-
-def test_with_a_loop_penalty_a_rollout_that_was_cut_short_is_blamed_only_where_it_surely_went_wrong():
-    group = [
-        (played(None, "ax", "ax", "by"), 4.0),
-        (played(None, "ax", "bx", "bx"), 0.0),
-        (played("No answer after 5 turns.", "ax", "bx", "cy", "bx", "dy"), 0.0),
-        (played("The environment failed.", "ax", "bx"), 0.0),
-    ]
-
-    def advantages(group, **options):
-        members = scored_group(group, GRPOSettings(scale_rewards=False, **options)).members
-        return [each.steps for each in members]
-
-    assert advantages(group) == [[3] * 3, [-1] * 3, [-1] * 5, [-1] * 2]
-    assert advantages(group, loop_penalty=2) == [[3] * 3, [-1] * 3, [0, -2, 0, -2, 0], [0, -2]]
-    assert advantages(group[2:], loop_penalty=2) == [[0, -2, 0, -2, 0], [0, -2]]  # though all of them failed
-
-
-@pytest.mark.parametrize(("batch_size", "passes", "updates"), [(None, 1, 1), (1, 1, 2), (2, 1, 2), (1, 3, 6)])
-def test_each_batch_of_groups_with_something_to_teach_is_an_update(batch_size, passes, updates):
-    settings = GRPOSettings(lora_rank=4, batch_size=batch_size, updates_per_step=passes)
-    policy = Policy(tiny.model(), settings)
-    groups = [[(played(None, "ax"), 1.0), (played(None, "ay"), other)] for other in (0.0, 1.0, 0.0)]
-    update(policy, optimiser := policy.optimiser(), groups, settings, 10)
-    assert {each["step"].item() for each in optimiser.state.values()} == {updates}
 
 
 @pytest.mark.heavy

@@ -19,7 +19,7 @@ _CURVES = (
         False,
     ),
     ("turns", "Episode length", "Model calls in an attempt, on average.", False),
-    ("mixed_groups", "Mixed groups", "Tasks whose attempts got different rewards to learn from.", True),
+    ("mixed_groups", "Mixed groups", "Tasks whose attempts got different rewards. Only these teach.", True),
     (
         "truncated",
         "Cut short",

@@ -30,7 +30,6 @@ _RULES = (
     "seed",
     "difficulty",
     "max_turns",
-    "max_repeats",
     "max_tokens",
     "timeout",
     "context",

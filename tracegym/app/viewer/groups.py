@@ -42,8 +42,7 @@ class Placed(NamedTuple):
     def settings(self) -> GRPOSettings:
         """Those that advantages depend on."""
         used = self.run.training.settings
-        names = {"scale_rewards", "beta", "loop_penalty"} & used.keys()
-        return GRPOSettings(**{name: used[name] for name in names})
+        return GRPOSettings(**{name: used[name] for name in ("scale_rewards", "beta") if name in used})
 
     @property
     def why_no_advantages(self) -> str | None:

@@ -80,9 +80,6 @@ def _by_grpo(placed: Placed | None, run: Trajectory, index: int) -> dict[str, An
             cause = "Earlier weights sampled" if run.steps[index].tokens else "The model did not sample"
             no_loss = f"{cause} this reply, so GRPO did not learn from it."
         elif not advantage and not placed.settings.beta:
-            cause = "Its reward equals its group's mean"
-            if member.advantage:
-                cause = "The rollout is blamed only for its loops, and this step is in none"
-            no_loss = f"{cause}, so its advantage is 0 and GRPO skipped it."
+            no_loss = "Its reward equals its group's mean, so its advantage is 0 and GRPO skipped it."
     doubt = placed and placed.why_no_advantages
     return {"trainer": "GRPO", "no_loss": no_loss, "advantage": advantage, "why_no_advantage": doubt}

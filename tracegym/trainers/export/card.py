@@ -14,7 +14,7 @@ from tracegym.trainers.export.templates import SERVING_FILE, vllm_parser
 
 _SETTINGS = (
     *("lora_rank", "learning_rate", "epochs", "batch_size", "steps", "rollouts", "loss_type", "seed"),
-    *("loop_penalty", "chat_template_kwargs"),
+    "chat_template_kwargs",
 )
 _DATA = ("benchmark", "agent", "trajectories", "tasks", "difficulty", "rewards", "sha256")
 

@@ -1,13 +1,11 @@
 """From groups of scored rollouts to GRPO's examples, each with its advantage and weight."""
 
 import statistics
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from tracegym.core.groups import Member, ScoredGroup
 from tracegym.core.settings import GRPOSettings
-from tracegym.core.trajectory import Step, Trajectory, exchange_of
-from tracegym.rollouts.session import OUT_OF_TURNS
+from tracegym.core.trajectory import Step, Trajectory
 from tracegym.trainers.trees import Example
 
 #: The rollouts of one task, each with its total reward.
@@ -49,7 +47,7 @@ def scored_group(group: Group, settings: GRPOSettings, tried: Sequence[Trajector
     for (run, reward), advantage in zip(
         group, advantages(rewards, scale=settings.scale_rewards), strict=True
     ):
-        steps = step_advantages(run, advantage, settings.loop_penalty)
+        steps = [advantage if step.tokens else None for step in run.steps]
         members.append(
             Member(id=run.id, outcome=_outcome(run), reward=reward, advantage=advantage, steps=steps)
         )
@@ -59,21 +57,6 @@ def scored_group(group: Group, settings: GRPOSettings, tried: Sequence[Trajector
         mean=statistics.fmean(rewards) if rewards else None,
         deviation=statistics.stdev(rewards) if len(rewards) > 1 else None,
     )
-
-
-def step_advantages(run: Trajectory, advantage: float, loop_penalty: float) -> list[float | None]:
-    """Each step has its rollout's advantage, or None if it has no tokens.
-
-    With a penalty, a truncated rollout is blamed only for the steps that it repeated, and for the one that
-    stopped it, unless that merely used up the turns. Many of its other steps were right.
-    """
-    values = [advantage] * len(run.steps)
-    if loop_penalty and run.status == "truncated" and values:
-        counts = Counter(exchanges := [exchange_of(step) for step in run.steps])
-        values = [-loop_penalty if counts[each] > 1 else max(advantage, 0.0) for each in exchanges]
-        if not (run.error or "").startswith(OUT_OF_TURNS):
-            values[-1] = -loop_penalty
-    return [value if step.tokens else None for step, value in zip(run.steps, values, strict=True)]
 
 
 def _outcome(run: Trajectory) -> float | None:

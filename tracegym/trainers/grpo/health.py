@@ -18,15 +18,14 @@ _GAP = 0.3
 _TOO_OLD = 0.25
 
 
-def symptoms(history: History, *, ended: bool = False, loop_penalty: float = 0) -> Iterator[tuple[str, str]]:
+def symptoms(history: History, *, ended: bool = False) -> Iterator[tuple[str, str]]:
     """A name and a warning for each thing that is wrong now. A short run is judged at its end."""
     if len(history) < _STEPS and not ended:
         return
     recent, first = history[-_STEPS:], history[:_STEPS]
     solved = _mean(recent, "solve_rate")
-    taught = [each["mixed_groups"] or (loop_penalty and each["truncated"]) for each in history]
-    if not any(taught[-_STEPS:]):
-        never = not any(taught)
+    if not any(each["mixed_groups"] for each in recent):
+        never = not any(each["mixed_groups"] for each in history)
         remedy = "Train with SFT first, or choose tasks that the model solves some of the time."
         if solved == 1:
             remedy = "The model solved them all: use it as it is, or choose harder tasks."
@@ -40,12 +39,11 @@ def symptoms(history: History, *, ended: bool = False, loop_penalty: float = 0) 
             f"The model has stopped trying different things (its entropy fell from {before:.2g} to "
             f"{now:.2g}) while it solves only {solved:.0%}. Lower learning_rate, or raise temperature.",
         )
-    if (cut := _mean(recent, "truncated")) > 0.5 and not loop_penalty:
+    if (cut := _mean(recent, "truncated")) > 0.5:
         yield (
             "cut_short",
-            f"{cut:.0%} of episodes were cut short before an answer, and count as failures. "
-            "`tracegym traces list --status truncated` finds them. Raise max_turns, max_tokens or timeout, "
-            "or if they go round in circles, set loop_penalty.",
+            f"{cut:.0%} of episodes were cut short before an answer, and count as failures. Raise max_turns, "
+            "max_tokens or timeout; `tracegym traces list --status truncated` finds them.",
         )
     if (old := fmean(each.get("too_old", 0.0) for each in recent)) > _TOO_OLD:
         yield (

@@ -5,7 +5,7 @@ rollouts from `rollouts`, turns them into examples with `advantages`, and follow
 """
 
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -30,13 +30,6 @@ from tracegym.trainers.journal import Journal
 from tracegym.trainers.loop import Round, run_rounds, solve_metrics
 from tracegym.trainers.network.loading import within_memory
 from tracegym.trainers.policy import Policy
-
-#: Other metrics are averaged. After the first batch, the gap to the sampler also holds this round's updates.
-_OVER_BATCHES: dict[str, Callable[[list[float]], float]] = {
-    "tree_tokens": sum,
-    "ratio_error": max,
-    "sampler_gap": lambda gaps: gaps[0],
-}
 
 
 @within_memory()
@@ -115,7 +108,7 @@ class _GRPO:
         return True
 
     def symptoms(self, history: health.History, ended: bool) -> Iterator[tuple[str, str]]:
-        return health.symptoms(history, ended=ended, loop_penalty=self.settings.loop_penalty)
+        return health.symptoms(history, ended=ended)
 
     def _metrics(
         self, rollouts: Sequence[Trajectory], groups: Sequence[Group], step: int
@@ -152,16 +145,10 @@ def update(
 
     With `overlapping`, episodes go on meanwhile, and these may have been sampled from earlier weights.
     """
-    size = settings.batch_size or max(len(groups), 1)
-    examples = (
-        group_examples(groups[at : at + size], settings, max_length) for at in range(0, len(groups), size)
-    )
-    if not (batches := [trees for each in examples if (trees := policy.pack(each))]):
-        return {}
-    with policy.learning(sampling=overlapping):
-        for _ in range(settings.updates_per_step):
-            last = [
-                backward(policy, trees, settings, stale=overlapping) | {"grad_norm": policy.step(optimiser)}
-                for trees in batches
-            ]
-    return {name: _OVER_BATCHES.get(name, fmean)([each[name] for each in last]) for name in last[0]}
+    metrics = dict[str, float]()
+    if trees := policy.pack(group_examples(groups, settings, max_length)):
+        with policy.learning(sampling=overlapping):
+            for _ in range(settings.updates_per_step):
+                metrics |= backward(policy, trees, settings, stale=overlapping)
+                metrics["grad_norm"] = policy.step(optimiser)
+    return metrics

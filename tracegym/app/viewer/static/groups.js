@@ -39,7 +39,6 @@ export async function group(main, place) {
   const found = await get("group", place);
   const { run, step, task, why_no_advantages, rollouts, root } = found;
   const weighed = !why_no_advantages;
-  const penalised = found.settings.loop_penalty > 0 && rollouts.some((each) => each.status === "truncated");
   const mean = (members, name) => {
     const known = members.map((at) => rollouts[at][name]).filter((each) => each != null);
     return known.length ? known.reduce((a, b) => a + b) / known.length : null;
@@ -54,8 +53,7 @@ export async function group(main, place) {
   fill(main,
     heading(task, about),
     !weighed && notice(`${why_no_advantages} So the advantages are not known, and branches are coloured by their outcome.`),
-    penalised && notice("This training had a loop penalty. So a truncated rollout was not pushed down as a whole, but only in the steps that it repeated or that stopped it."),
-    weighed && !penalised && rollouts.every((each) => !each.advantage) && notice("Every rollout earned the same, so this group gave GRPO nothing to choose between."),
+    weighed && rollouts.every((each) => !each.advantage) && notice("Every rollout earned the same, so this group gave GRPO nothing to choose between."),
     h("section.card",
       h("h3", "Where the rollouts parted"),
       h("p.quiet.small", "Time runs to the right, and a thicker line is more rollouts. The advantage compares a reward with the group's: GRPO pushed toward the green branches, and away from the red."),

@@ -91,7 +91,7 @@ def _babyai(sheets: Mapping[str, Path], seeds: Sequence[Seed]) -> Iterator[str]:
     yield table(["Model", "It solved", "Of `putnext`", *(f"{each} solved" for each in names)], rows)
     yield """Ours is a specialist, and theirs were not trained for this game. They were told the actions in
     a prompt and saw only their last 16 turns, while ours has no prompt and sees the whole episode. The
-    recipe was chosen without the test's seeds."""
+    recipe's settings were chosen on validation seeds, but it is the second recipe to have taken this test."""
     yield """The test runs on tracegym's build of the level. Every episode that reached its end is then
     replayed in BALROG's own environment, where every observation and outcome must match. Any other episode
     counts as unsolved."""

@@ -99,7 +99,7 @@ def recording_to(
         if recorder is not store and isinstance(recorder, Closable):
             stack.callback(recorder.close)
         stores = [] if recorder is None else [within(recorder)]
-        sink = Sink(stores, redaction=redactor and redaction_by(redactor))
+        sink = Sink(stores, redaction=redaction_by(redactor) if redactor else None)
         stack.callback(sink.flush)
         yield sink
 

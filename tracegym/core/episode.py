@@ -321,11 +321,6 @@ class Sink(FanOut):
         """That of its store, if it has just one and that is open. It redacts if the sink does."""
         return self._safe[0].recorder if len(self.stores) == 1 else None
 
-    @property
-    def plain_recorder(self) -> Recorder | None:
-        """The same, without `redaction`."""
-        return self.stores[0].recorder if len(self.stores) == 1 else None
-
     def flush(self) -> None:
         """Give the stores and listeners what `redaction` still holds back, of runs that have not ended."""
         for each in self._safe if self.redaction else ():

@@ -140,7 +140,9 @@ class Training:
                 noted = redactor.value(settings) if redactor else settings
                 with (
                     recording_to(store, redactor) as sink,
-                    self.journal(inputs, sink.plain_recorder, noted, weights) as journal,
+                    self.journal(
+                        inputs, next((each.recorder for each in sink.stores), None), noted, weights
+                    ) as journal,
                 ):
                     stage = train(policy, replace(runner, sink=sink), journal)
                     sampling.close()

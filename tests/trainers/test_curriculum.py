@@ -108,6 +108,9 @@ WELL = {"solve_rate": 0.4, "reward": 0.5, "mixed_groups": 0.5, "entropy": 0.3, "
     [
         ({}, []),
         ({"mixed_groups": 0}, ["no_signal"]),
+        ({"forks": 0}, ["no_forks"]),
+        ({"forks": 0, "mixed_groups": 0}, ["no_signal"]),
+        ({"forks": 2}, []),
         ({"entropy": 0.01}, ["entropy"]),
         ({"entropy": 0.01, "solve_rate": 0.95, "reward": 1}, []),
         ({"truncated": 0.6}, ["cut_short"]),

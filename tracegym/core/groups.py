@@ -5,6 +5,9 @@ from typing import Protocol, runtime_checkable
 
 from tracegym.core.noun import Noun
 
+#: With tree advantages: the place in a reply of each token whose advantage is not 0, and that advantage.
+Forks = list[tuple[int, float]]
+
 
 class Member(Noun):
     #: Its trajectory's. None once that is deleted.
@@ -14,8 +17,8 @@ class Member(Noun):
     #: None if it lacks one of the rewards, and so was left out.
     reward: float | None = None
     advantage: float | None = None
-    #: The advantage of each step's tokens. None for a step that had none to learn from.
-    steps: list[float | None] = []
+    #: The advantage of all of each step's tokens, or its forks. None for a step that had none to learn from.
+    steps: list[float | Forks | None] = []
 
 
 class ScoredGroup(Noun):

@@ -250,6 +250,9 @@ class GRPOSettings(RoundSettings):
         default="auto",
         description="Run the next step's rollouts during an update. auto: if the trainer idles.",
     )
+    advantages: Literal["group", "tree"] = Field(
+        default="group", description="tree credits only the tokens at which a task's rollouts part."
+    )
     scale_rewards: bool = Field(default=True, description="Divide advantages by their group's deviation.")
 
     @field_validator("overlap", mode="before")

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import chain
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -318,8 +319,9 @@ class Policy:
 
 
 def per_token(tree: Tree, field: str, like: Tensor) -> Tensor:
-    """A number that each example has, repeated for each of its targets."""
-    return like.new_tensor([getattr(each, field) for each in tree.examples for _ in each.completion])
+    """A field of the examples, for each target. A single number holds for all of its example's targets."""
+    each = (np.broadcast_to(getattr(example, field), len(example.completion)) for example in tree.examples)
+    return like.new_tensor(np.concatenate([*each]).tolist())
 
 
 def check_finite(loss: float) -> None:

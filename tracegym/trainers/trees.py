@@ -15,7 +15,8 @@ class Example:
     prompt: Sequence[int]
     completion: Sequence[int]
     weight: float = 1.0
-    advantage: float = 0.0
+    #: One for all of the completion's tokens, or one for each.
+    advantage: float | list[float] = 0.0
     old_logprobs: Sequence[float] = ()
     #: The step, when the loss must see the mask that its `tool_choice` or `response_format` gave the sampler.
     sampled_in: Step | None = None

@@ -16,6 +16,8 @@ from tests.stores import in_split, store_of
 from tracegym import Message
 from tracegym.app.viewer.server import PAGES
 from tracegym.core.settings import GRPOSettings
+from tracegym.core.trajectory import Tokens
+from tracegym.recorders.sqlite import trainings
 
 pytestmark = pytest.mark.heavy
 
@@ -148,6 +150,31 @@ def test_a_rollouts_tokens_are_those_it_sampled(page, serve, folder):
     assert page.locator(".tokens .loss").count() == len(run.steps[1].tokens.completion)
     assert "".join(page.locator(".tokens .loss").all_text_contents()) == "yes<|im_end|>"
     expect(page.locator("main")).to_contain_text("make them more likely")
+
+
+def test_with_tree_advantages_only_the_forks_are_marked(page, serve, tmp_path):
+    from tracegym.trainers.grpo.advantages import rewarded, scored_group
+
+    settings, store, runs = GRPOSettings(rollouts=2, advantages="tree"), tracegym.Store(tmp_path / "t.db"), []
+    for at in (0, 1):
+        score = tracegym.Score(outcome=at, components={"binary": at})
+        run = in_split("train", 1, at, score=score, tags={"stage": "rollout", "step": "1"})
+        sampled = Tokens(prompt=[1], completion=[2]), Tokens(prompt=[1, 2, 3], completion=[4, 5 + at, 7])
+        steps = [
+            step.model_copy(update={"tokens": ids}) for step, ids in zip(run.steps, sampled, strict=True)
+        ]
+        runs.append(run.model_copy(update={"steps": steps}))
+    with trainings.recorded(store, "grpo", "m", tmp_path / "out", settings, {"binary": 1}) as keep:
+        store_of(store.path, runs)
+        keep.groups(1, [scored_group(rewarded(runs, {"binary": 1}), settings, runs)])
+        keep("grpo", 1, {"solve_rate": 0.5})
+    url = serve(store)
+    visit(page, f"{url}/tokens?id=run-1-1&step=2")
+    assert page.locator(".tokens .loss").evaluate_all("all => all.map(each => each.title)") == ["token 6"]
+    expect(page.locator("main")).to_contain_text("at token 6, whose advantage is +0.71")
+    visit(page, f"{url}/tokens?id=run-1-1&step=1")
+    assert page.locator(".tokens .loss").count() == 0
+    expect(page.locator("main")).to_contain_text("parts from no rollouts here")
 
 
 def test_an_experts_tokens_are_those_that_sft_renders(page, serve, folder):

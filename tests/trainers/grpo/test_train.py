@@ -35,6 +35,7 @@ def sampled_rate(model):
         ("langchain", {"learning_rate": 3e-3}),
         ("autogen", {"learning_rate": 3e-3, "beta": 0.01, "updates_per_step": 2}),
         ("langchain", {"learning_rate": 3e-3, "overlap": "on"}),
+        ("langchain", {"learning_rate": 3e-3, "advantages": "tree"}),
         ("strands", {"learning_rate": 2e-3, "lora_rank": 0, "loss_type": "grpo"}),
         pytest.param(
             "plain",

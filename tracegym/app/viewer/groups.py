@@ -42,7 +42,9 @@ class Placed(NamedTuple):
     def settings(self) -> GRPOSettings:
         """Those that advantages depend on."""
         used = self.run.training.settings
-        return GRPOSettings(**{name: used[name] for name in ("scale_rewards", "beta") if name in used})
+        return GRPOSettings(
+            **{name: used[name] for name in ("advantages", "scale_rewards", "beta") if name in used}
+        )
 
     @property
     def why_no_advantages(self) -> str | None:

@@ -80,6 +80,12 @@ def _by_grpo(placed: Placed | None, run: Trajectory, index: int) -> dict[str, An
             cause = "Earlier weights sampled" if run.steps[index].tokens else "The model did not sample"
             no_loss = f"{cause} this reply, so GRPO did not learn from it."
         elif not advantage and not placed.settings.beta:
-            no_loss = "Its reward equals its group's mean, so its advantage is 0 and GRPO skipped it."
+            cause = "Its reward equals its group's mean"
+            if isinstance(advantage, list):
+                cause = "It parts from no rollouts here that did better or worse"
+            no_loss = f"{cause}, so its advantage is 0 and GRPO skipped it."
     doubt = placed and placed.why_no_advantages
-    return {"trainer": "GRPO", "no_loss": no_loss, "advantage": advantage, "why_no_advantage": doubt}
+    found = {"trainer": "GRPO", "no_loss": no_loss, "advantage": advantage, "why_no_advantage": doubt}
+    if placed and isinstance(advantage, list):
+        return found | {"advantage": None, "forks": advantage, "forks_only": not placed.settings.beta}
+    return found

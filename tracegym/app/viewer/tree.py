@@ -38,7 +38,7 @@ def tree_of(source: Source, key: str) -> dict[str, Any]:
         "run": run.key,
         "step": step,
         "weights": run.training.rewards,
-        "settings": placed.settings.model_dump(include={"scale_rewards"}),
+        "settings": placed.settings.model_dump(include={"advantages", "scale_rewards"}),
         "recomputed": bool(group.pieced),
         "why_no_advantages": placed.why_no_advantages,
         "rollouts": [_rollout(each, runs.get(number)) for number, each in enumerate(group.members)],

@@ -3,9 +3,10 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
-from tracegym.core.groups import Member, ScoredGroup
+from tracegym.core.groups import Forks, Member, ScoredGroup
 from tracegym.core.settings import GRPOSettings
 from tracegym.core.trajectory import Step, Trajectory
+from tracegym.trainers.grpo.forks import forks_of
 from tracegym.trainers.trees import Example
 
 #: The rollouts of one task, each with its total reward.
@@ -24,32 +25,42 @@ def rewarded(rollouts: Sequence[Trajectory], weights: Mapping[str, float]) -> Gr
 def group_examples(groups: Sequence[Group], settings: GRPOSettings, max_length: int) -> list[Example]:
     """An example of each step's sampled ids. `max_length` is the most tokens that a rollout may sample.
 
-    Without a KL term a zero advantage gives no gradient, so that step is skipped, but still counts in the
-    weights.
+    Without a KL term a zero advantage gives no gradient. So a step is skipped, or cut after its last fork,
+    but still counts whole in the weights.
     """
     rollouts = [rollout for group in groups for rollout, _ in group]
     lengths = [sum(len(step.tokens.completion) for step in each.steps if step.tokens) for each in rollouts]
     weights = token_weights(settings.loss_type, lengths, max_length)
     members = [each for group in groups for each in scored_group(group, settings).members]
-    examples = []
-    for rollout, weight, member in zip(rollouts, weights, members, strict=True):
-        for step, advantage in zip(rollout.steps, member.steps, strict=True):
-            if (tokens := step.tokens) and advantage is not None and (advantage or settings.beta):
-                examples.append(
-                    Example(tokens.prompt, tokens.completion, weight, advantage, tokens.logprobs, step)
-                )
-    return examples
+    return [
+        _example(step, advantage, weight, whole=settings.beta > 0)
+        for rollout, weight, member in zip(rollouts, weights, members, strict=True)
+        for step, advantage in zip(rollout.steps, member.steps, strict=True)
+        if advantage is not None and (advantage or settings.beta)
+    ]
+
+
+def _example(step: Step, advantage: float | Forks, weight: float, *, whole: bool) -> Example:
+    tokens = step.tokens
+    assert tokens is not None
+    if not isinstance(advantage, list):
+        return Example(tokens.prompt, tokens.completion, weight, advantage, tokens.logprobs, step)
+    forks = dict(advantage)
+    end = len(tokens.completion) if whole else max(forks) + 1
+    each = [forks.get(at, 0.0) for at in range(end)]
+    return Example(tokens.prompt, tokens.completion[:end], weight, each, tokens.logprobs[:end], step)
 
 
 def scored_group(group: Group, settings: GRPOSettings, tried: Sequence[Trajectory] = ()) -> ScoredGroup:
     """`tried` are the task's rollouts with those that `rewarded` left out, which are then listed too."""
     rewards, members = [reward for _, reward in group], []
-    for (run, reward), advantage in zip(
-        group, advantages(rewards, scale=settings.scale_rewards), strict=True
-    ):
-        steps = [advantage if step.tokens else None for step in run.steps]
+    unit = _unit(rewards, scale=settings.scale_rewards)
+    forks = forks_of(group, unit) if settings.advantages == "tree" else None
+    for at, (run, reward) in enumerate(group):
+        advantage = (reward - statistics.fmean(rewards)) / unit if len(set(rewards)) > 1 else 0.0
+        steps = forks[at] if forks else [advantage if step.tokens else None for step in run.steps]
         members.append(
-            Member(id=run.id, outcome=_outcome(run), reward=reward, advantage=advantage, steps=steps)
+            Member(id=run.id, outcome=_outcome(run), reward=reward, advantage=advantage, steps=[*steps])
         )
     by_id = {each.id: each for each in members}
     return ScoredGroup(
@@ -63,12 +74,9 @@ def _outcome(run: Trajectory) -> float | None:
     return run.score.outcome if run.score else None
 
 
-def advantages(rewards: Sequence[float], *, scale: bool = True) -> list[float]:
-    """A = (r - mean) / (deviation + 1e-4) within one group; without `scale`, r - mean."""
-    if len(set(rewards)) < 2:
-        return [0.0] * len(rewards)
-    mean, spread = statistics.fmean(rewards), statistics.stdev(rewards) + 1e-4 if scale else 1.0
-    return [(reward - mean) / spread for reward in rewards]
+def _unit(rewards: Sequence[float], *, scale: bool) -> float:
+    """What a difference in reward is divided by to give an advantage."""
+    return statistics.stdev(rewards) + 1e-4 if scale and len(rewards) > 1 else 1.0
 
 
 def token_weights(loss_type: str, lengths: Sequence[int], max_length: int) -> list[float]:

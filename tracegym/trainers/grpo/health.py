@@ -32,6 +32,13 @@ def symptoms(history: History, *, ended: bool = False) -> Iterator[tuple[str, st
         when = "Every" if never else f"In the last {len(recent)} steps, every"
         cause = f"{when} task's attempts all got the same reward, so GRPO had nothing to learn from."
         yield "no_signal", f"{cause} {remedy}"
+    elif all(each.get("forks") == 0 for each in recent):
+        yield (
+            "no_forks",
+            "A task's attempts got different rewards, but not for anything that they wrote differently after "
+            "the same text, so nothing was learnt. Their prompts or tool results may hold a time or a random "
+            "id. Set advantages to group.",
+        )
     before, now = _mean(first, "entropy"), _mean(recent, "entropy")
     if now < _COLLAPSED * before and solved < _DONE:
         yield (

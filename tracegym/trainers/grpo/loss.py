@@ -52,7 +52,7 @@ def _tree_backward(policy: Policy, tree: Tree, settings: GRPOSettings, off_polic
     # First, since switching LoRA off and on would upset a graph that waits for its backward pass.
     reference = policy.reference_logprobs(tree, settings.temperature) if settings.beta else None
     logprobs = policy.logprobs(tree, settings.temperature)
-    old = logprobs.new_tensor([each for example in tree.examples for each in example.old_logprobs])
+    old = per_token(tree, "old_logprobs", logprobs)
     advantage, importance, sums = per_token(tree, "advantage", logprobs), torch.ones_like(old), {}
     if off_policy:
         # Another engine's numbers differ from ours, and so do those of earlier weights. That is no part of

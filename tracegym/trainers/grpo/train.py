@@ -96,6 +96,9 @@ class _GRPO:
         scored = [
             scored_group(group, self.settings, runs) for group, (_, runs) in zip(groups, ended, strict=True)
         ]
+        if self.settings.advantages == "tree":
+            steps = (each for group in scored for member in group.members for each in member.steps)
+            metrics["forks"] = float(sum(len(each) for each in steps if isinstance(each, list)))
         self.journal.report_groups(step, scored)
         self.rollouts.consider(time.monotonic() - started)
         summary = f"solved {metrics['solve_rate']:.0%}, mixed groups {metrics['mixed_groups']:.0%}"

@@ -26,23 +26,37 @@ function steps({ key, step, steps }) {
   return steps > 0 && h("nav.tabs", { "aria-label": "Steps" }, h("span.quiet.small", "Step"), shown.map(link));
 }
 
-function key({ ids, reply_from, no_loss, trainer, advantage, stored, tokenizer }) {
-  const carrying = no_loss ? 0 : ids.length - reply_from;
-  const way = advantage ? ` Its advantage is ${signed(advantage)}, so GRPO pushed to make them ${advantage > 0 ? "more" : "less"} likely.` : "";
+/** Whether the token at a place among all ids carries loss. */
+function carries({ reply_from, no_loss, forks, forks_only }) {
+  const places = new Set(forks?.map(([at]) => reply_from + at));
+  return (at) => !no_loss && at >= reply_from && (!forks_only || places.has(at));
+}
+
+function pushed({ ids, pieces, reply_from, advantage, forks }) {
+  const way = (value, what) => `${signed(value)}, so GRPO pushed to make ${what} ${value > 0 ? "more" : "less"} likely.`;
+  const named = (at) => (pieces ? JSON.stringify(pieces[reply_from + at]) : `token ${ids[reply_from + at]}`);
+  if (forks) return forks.map(([at, value]) => ` It parted from other rollouts at ${named(at)}, whose advantage is ${way(value, "it")}`).join("");
+  return advantage ? ` Its advantage is ${way(advantage, "them")}` : "";
+}
+
+function key(seen) {
+  const { ids, trainer, stored, tokenizer } = seen;
+  const carrying = [...ids.keys()].filter(carries(seen)).length;
   const source = stored ? "These are the ids that the model saw and sampled." : `Rendered as ${trainer} renders it.`;
   return [
     h("div.row", h("span.key.loss", `${counted(carrying, "token")} with loss in ${trainer}`), h("span.key", `${count(ids.length - carrying)} without`)),
-    h("p.quiet.small", `The model learns only to write the tokens with loss.${way} ${source}`, tokenizer && ` The tokenizer is that of ${tokenizer}.`),
+    h("p.quiet.small", `The model learns only to write the tokens with loss.${pushed(seen)} ${source}`, tokenizer && ` The tokenizer is that of ${tokenizer}.`),
   ];
 }
 
-function text({ ids, pieces, reply_from, no_loss }) {
+function text(seen) {
+  const [{ ids, pieces, reply_from }, hasLoss] = [seen, carries(seen)];
   const box = h("div.tokens", { tabindex: -1 });
   function from(first) {
     const spans = ids.slice(first).map((id, offset) => {
       const at = first + offset;
       const shown = pieces ? pieces[at].replaceAll("\n", "↵\n") : `${id} `;
-      return h(at >= reply_from && !no_loss ? "span.loss" : "span", { title: `token ${id}` }, shown || null);
+      return h(hasLoss(at) ? "span.loss" : "span", { title: `token ${id}` }, shown || null);
     });
     const earlier = () => from(Math.max(0, first - PROMPT_TOKENS_AT_ONCE)).focus({ preventScroll: true });
     return fill(box, first > 0 && h("button.link", { onclick: earlier }, `Show more of the ${count(first)} earlier tokens`), spans);

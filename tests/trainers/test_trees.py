@@ -49,6 +49,13 @@ def test_tree_gradients_match_steps_forwarded_one_by_one(architecture, history, 
     assert tiny.relative_error(*both_gradients(architecture, device, rollouts(history), lora_rank)) < 1e-4
 
 
+@pytest.mark.parametrize("architecture", ["llama", "sliding"])
+def test_sharing_out_a_long_prompts_keys_among_threads_leaves_the_gradient(architecture, monkeypatch):
+    monkeypatch.setattr("tracegym.engine.tree.blocks._FEW_KEYS", 8)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
+    assert tiny.relative_error(*both_gradients(architecture, "cpu", rollouts("rewritten", system=41))) < 1e-4
+
+
 @pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.parametrize(("tree_tokens", "system"), [(60, 12), (8, 12), (256, 1100)])
 def test_splitting_and_checkpointing_leave_the_gradient_unchanged(tree_tokens, system, device):

@@ -1,5 +1,6 @@
 """Tree attention on any device: a block of queries at a time, over their ancestors, under a mask."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from tracegym.engine.tree.spans import Span, shared_depth
 
@@ -15,6 +16,7 @@ MAX_QUERIES = {"cpu": 256, "gpu": 512}
 #: What one more block costs, in query-key pairs.
 _CALL_COST = {"cpu": 3_000, "gpu": 500_000}
 #: Up to this many keys, plain products in bf16 are three times as fast as the CPU's fused backward pass.
+#: Nor does that gain from being cut into pieces of fewer.
 _FEW_KEYS = 512
 
 
@@ -49,12 +51,8 @@ class Block:
         groups, copies = key.shape[1], query.shape[1] // key.shape[1]
         given, mask = self._arranged(query, key, value), self._mask(copies, query.dtype)
         if _fused(key, value) and (query.dtype == torch.float32 or len(key) > _FEW_KEYS):
-            found = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-                *(_stacked(gradient, groups), *given, _stacked(output, groups), _stacked(normaliser, groups)),
-                *(0.0, False),
-                attn_mask=mask,
-                scale=scale,
-            )
+            results = _stacked(output, groups), _stacked(normaliser, groups)
+            found = _fused_backward(_stacked(gradient, groups), *given, *results, mask=mask, scale=scale)
         else:
             given = [each.detach().requires_grad_() for each in given]
             with torch.enable_grad():
@@ -113,6 +111,34 @@ def blocks(spans: Sequence[Span], device: torch.device, window: int | None) -> I
 def _fused(key: Tensor, value: Tensor) -> bool:
     """Whether the CPU's kernel takes them. It is private, but only it gives what its backward pass needs."""
     return key.is_cpu and key.shape == value.shape
+
+
+def _fused_backward(*tensors: Tensor, mask: Tensor | None, scale: float) -> Sequence[Tensor]:
+    """The kernel gives each thread whole heads, and a small model has too few of them to go round.
+
+    Given the forward pass's results, any stretch of the keys can be done by itself. So many keys are cut
+    into a batch of pieces, whose gradients of the queries add up.
+    """
+    gradient, query, key, value, output, normaliser = tensors
+    threads, (_, groups, count, _) = torch.get_num_threads(), key.shape
+    pieces = min(threads // math.gcd(threads, groups), count // _FEW_KEYS)
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+    if pieces < 2 or mask is None:
+        return tuple(kernel(*tensors, 0.0, False, attn_mask=mask, scale=scale))
+    if short := -count % pieces:
+        key, value = pad(key, (0, 0, 0, short)), pad(value, (0, 0, 0, short))
+        mask = pad(mask, (0, short), value=-torch.inf)
+    key, value, mask = (
+        torch.unflatten(each, 1, (pieces, -1)).transpose(0, 1) for each in (key[0], value[0], mask)
+    )
+    gradient, query, output, normaliser = (
+        each.expand(pieces, *each.shape[1:]) for each in (gradient, query, output, normaliser)
+    )
+    of_query, *others = kernel(
+        gradient, query, key, value, output, normaliser, 0.0, False, attn_mask=mask[:, None], scale=scale
+    )
+    whole = (each.transpose(0, 1).flatten(1, 2)[None, :, :count] for each in others)
+    return of_query.sum(0, keepdim=True), *whole
 
 
 def _plain(*given: Tensor, mask: Tensor | None, scale: float) -> Tensor:

@@ -22,8 +22,11 @@ def long_episodes(bench: Bench) -> Row:
     return limited([ratio], 1.5, "times the time a token") | {"short": short, "long": long}
 
 
-def overlap(bench: Bench) -> Row:
-    """The same GRPO steps with tools that take 2 s, without overlap and with it."""
+def overlap(bench: Bench, advantages: str = "group") -> Row:
+    """The same GRPO steps with tools that take 2 s, without overlap and with it.
+
+    `ceiling` is the ratio if the cores never waited, and had the same work as without overlap.
+    """
     sizes = {
         "steps": bench.scaled(8, 2),
         "tasks_per_step": 2,
@@ -32,11 +35,12 @@ def overlap(bench: Bench) -> Row:
     }
     model, found = str(checkpoint_of(bench)), {}
     for way in ("off", "on"):
-        settings = bench.settings(bench.recipe.grpo, **sizes, overlap=way)
+        settings = bench.settings(bench.recipe.grpo, **sizes, overlap=way, advantages=advantages)
         job = GRPOJob(model, [], settings, bench.recipe.limits, bench.recipe.agent)
         found[way] = bench.ours("perf.loops:learn", job, 2.0 * bench.scale, bench.scaled(70, 2), way == "off")
     ratio = found["off"]["seconds"] / found["on"]["seconds"]
-    return {"ratio": ratio, "min": ratio, "max": ratio, "target": 1.5, **found}
+    ceiling = found["off"]["seconds"] / found["off"]["busy_seconds"]
+    return {"ratio": ratio, "min": ratio, "max": ratio, "target": 1.5, "ceiling": ceiling, **found}
 
 
 def busy_core(bench: Bench) -> Row:

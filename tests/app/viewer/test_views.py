@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 import tracegym
 from tests.app.viewer.pages import MARKUP, assert_fits, assert_markup_is_text, follow, ready, visit, watched
 from tests.scripted import say
-from tests.stores import in_split, store_of
+from tests.stores import in_split, recording, store_of
 from tracegym import Message
 from tracegym.app.viewer.server import PAGES
 from tracegym.core.settings import GRPOSettings
@@ -152,18 +152,23 @@ def test_a_rollouts_tokens_are_those_it_sampled(page, serve, folder):
     expect(page.locator("main")).to_contain_text("make them more likely")
 
 
-def test_with_tree_advantages_only_the_forks_are_marked(page, serve, tmp_path):
+def test_tree_advantages_show_at_the_forks(page, serve, tmp_path):
     from tracegym.trainers.grpo.advantages import rewarded, scored_group
 
-    settings, store, runs = GRPOSettings(rollouts=2, advantages="tree"), tracegym.Store(tmp_path / "t.db"), []
-    for at in (0, 1):
-        score = tracegym.Score(outcome=at, components={"binary": at})
-        run = in_split("train", 1, at, score=score, tags={"stage": "rollout", "step": "1"})
-        sampled = Tokens(prompt=[1], completion=[2]), Tokens(prompt=[1, 2, 3], completion=[4, 5 + at, 7])
+    settings, store = GRPOSettings(advantages="tree", scale_rewards=False), tracegym.Store(tmp_path / "t.db")
+
+    def rollout(at, reward, looked_up):
+        score = tracegym.Score(outcome=reward, components={"binary": reward})
+        about = {"task": tracegym.Task(id="a", prompt="Alert"), "tags": {"stage": "rollout", "step": "1"}}
+        run = recording(looked_up, at, answer=f"Answer {at}", score=score, **about)
+        sampled = [([1], [looked_up]), ([1, looked_up, 3], [4, 5 + at, 9])]
         steps = [
-            step.model_copy(update={"tokens": ids}) for step, ids in zip(run.steps, sampled, strict=True)
+            step.model_copy(update={"tokens": Tokens(prompt=prompt, completion=reply)})
+            for step, (prompt, reply) in zip(run.steps, sampled, strict=True)
         ]
-        runs.append(run.model_copy(update={"steps": steps}))
+        return run.model_copy(update={"steps": steps})
+
+    runs = [rollout(0, 1, 1), rollout(1, 0.8, 1), rollout(2, 0, 2)]
     with trainings.recorded(store, "grpo", "m", tmp_path / "out", settings, {"binary": 1}) as keep:
         store_of(store.path, runs)
         keep.groups(1, [scored_group(rewarded(runs, {"binary": 1}), settings, runs)])
@@ -171,10 +176,17 @@ def test_with_tree_advantages_only_the_forks_are_marked(page, serve, tmp_path):
     url = serve(store)
     visit(page, f"{url}/tokens?id=run-1-1&step=2")
     assert page.locator(".tokens .loss").evaluate_all("all => all.map(each => each.title)") == ["token 6"]
-    expect(page.locator("main")).to_contain_text("at token 6, whose advantage is +0.71")
-    visit(page, f"{url}/tokens?id=run-1-1&step=1")
+    expect(page.locator("main")).to_contain_text(re.compile("at token 6, whose advantage is .0.10, .* less"))
+    visit(page, f"{url}/tokens?id=run-2-2&step=2")
     assert page.locator(".tokens .loss").count() == 0
     expect(page.locator("main")).to_contain_text("parts from no rollouts here")
+
+    visit(page, f"{url}/group?id=run-1-1")  # the second did better than the group, and worse than its twin
+    tones = {
+        each.locator("a").inner_text(): each.get_attribute("data-tone")
+        for each in page.locator(".map li").all()
+    }
+    assert tones == {"Rollout 1": "up", "Rollout 2": "down", "Rollout 3": "down"}
 
 
 def test_an_experts_tokens_are_those_that_sft_renders(page, serve, folder):

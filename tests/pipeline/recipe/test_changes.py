@@ -11,6 +11,7 @@ from tracegym import InputError, TracegymError
 from tracegym.app.cli import main
 from tracegym.pipeline.episodes import Episodes
 from tracegym.pipeline.recipe.folder import RunFolder
+from tracegym.pipeline.recipe.settings import Recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::tracegym.TracegymWarning")
 
@@ -169,3 +170,16 @@ def test_test_tasks_that_are_trained_or_chosen_on_are_named(base, tmp_path):
     done = CliRunner().invoke(main, ["run", str(tmp_path / "r.yaml"), "--out", str(tmp_path / "out")])
     assert "2 of the 2 tasks that measure the model are also in the train and validation" in done.stdout
     assert "Held-out" not in done.stdout
+
+
+def test_a_key_that_the_earlier_release_lacked_is_a_change_only_if_the_recipe_sets_it(tmp_path):
+    def opened(**grpo):
+        return RunFolder(tmp_path, Recipe(model="m", benchmark="b", grpo=grpo), 10)
+
+    opened().begin("grpo")
+    state = json.loads((tmp_path / "run.json").read_text())
+    del state["settings"]["grpo"]["advantages"]
+    (tmp_path / "run.json").write_text(json.dumps(state))
+    opened(), opened(advantages="group")
+    with pytest.raises(InputError, match=r"begun with grpo\.advantages = 'group'"):
+        opened(advantages="tree")

@@ -87,5 +87,11 @@ def _by_grpo(placed: Placed | None, run: Trajectory, index: int) -> dict[str, An
     doubt = placed and placed.why_no_advantages
     found = {"trainer": "GRPO", "no_loss": no_loss, "advantage": advantage, "why_no_advantage": doubt}
     if placed and isinstance(advantage, list):
-        return found | {"advantage": None, "forks": advantage, "forks_only": not placed.settings.beta}
+        # The places are among the sampled ids, which redaction drops.
+        forks = advantage if run.steps[index].tokens else []
+        found |= {"advantage": None, "forks": forks, "forks_only": not placed.settings.beta}
+        if advantage and not forks:
+            found["why_no_advantage"] = (
+                "GRPO learnt from single tokens of this reply, whose ids were not kept."
+            )
     return found

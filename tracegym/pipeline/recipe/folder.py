@@ -9,7 +9,7 @@ from typing import Any
 
 from tracegym.core.benchmark import Benchmark
 from tracegym.core.errors import InputError, warn
-from tracegym.core.noun import Noun
+from tracegym.core.noun import Noun, Settings
 from tracegym.core.system import locks
 from tracegym.core.system.files import make_folder, owner_only, write_whole
 from tracegym.pipeline.destinations import check_folder
@@ -53,12 +53,12 @@ class RunFolder:
             self._state.settings[""] = {key: fixed[key] for key in ("model", "benchmark") if key in fixed}
         # With another timeout `collect` would begin again: it would pay for its traces twice, and store both.
         collecting = "collect" in self._state.settings and not self.is_finished("collect")
-        for name, before in self._state.settings.items():
+        for name, stored in self._state.settings.items():
             free = {*FREE, "log", "description", "calibrate"} | (
                 set() if collecting and name in ("", "collect") else {"timeout"}
             )
-            now = self._settings[name]
-            # A key that a later release added is not in `before`, and is no change.
+            # A key that a later release added is not in `before`, and is a change only if the recipe sets it.
+            now, before = self._settings[name], _defaults_of_given(recipe.sections.get(name)) | stored
             changed = [key for key in before if key not in free and before[key] != now.get(key)]
             for key in changed:
                 raise InputError(
@@ -167,6 +167,12 @@ def can_go_on(path: Path, recipe: Recipe) -> bool:
         )
     except (InputError, OSError):
         return False
+
+
+def _defaults_of_given(section: Settings | None) -> dict[str, Any]:
+    if section is None:
+        return {}
+    return {key: type(section).model_fields[key].default for key in section.model_fields_set}
 
 
 def _read(path: Path) -> _State:

@@ -43,20 +43,30 @@ export async function group(main, place) {
     const known = members.map((at) => rollouts[at][name]).filter((each) => each != null);
     return known.length ? known.reduce((a, b) => a + b) / known.length : null;
   };
+  const ofForks = found.settings.advantages === "tree";
+  /** All who had come as far as these, before they parted. */
+  const before = (members, node = root) => {
+    const further = node.children.find((each) => each.members.length > members.length && each.members.includes(members[0]));
+    return further ? before(members, further) : node.members;
+  };
+  const credit = (members) => {
+    const own = mean(members, "advantage");
+    return ofForks && own != null ? own - mean(before(members), "advantage") : own;
+  };
   const tone = (members) => {
-    const value = weighed ? mean(members, "advantage") : mean(members, "outcome") - mean(root.members, "outcome");
+    const value = weighed ? credit(members) : mean(members, "outcome") - mean(root.members, "outcome");
     return value > 1e-6 ? "up" : value < -1e-6 ? "down" : "level";
   };
   const solved = rollouts.filter((each) => each.outcome >= 1).length;
   const about = [`${counted(rollouts.length, "rollout")} at training step ${step}, of which ${solved} ${rollouts.some((each) => each.agreement) ? "agreed with the recording" : "solved the task"}. `, h("a", { href: url("/groups", { run, step }) }, "All groups of this step")];
-  const tools = { rollouts, mean, tone };
+  const tools = { rollouts, mean, credit, tone };
   fill(main,
     heading(task, about),
     !weighed && notice(`${why_no_advantages} So the advantages are not known, and branches are coloured by their outcome.`),
     weighed && rollouts.every((each) => !each.advantage) && notice("Every rollout earned the same, so this group gave GRPO nothing to choose between."),
     h("section.card",
       h("h3", "Where the rollouts parted"),
-      h("p.quiet.small", "Time runs to the right, and a thicker line is more rollouts. The advantage compares a reward with the group's: GRPO pushed toward the green branches, and away from the red."),
+      h("p.quiet.small", `Time runs to the right, and a thicker line is more rollouts. The advantage compares a reward with ${ofForks ? "that of all who had come as far" : "the group's"}: GRPO pushed toward the green branches, and away from the red.`),
       map(root, tools),
     ),
     weighed && arithmetic(found),
@@ -84,7 +94,7 @@ function arithmetic({ rollouts, weights, mean, deviation, settings, recomputed }
         h("p.mono", `advantage = (reward − mean)${spread("deviation")}`),
         h("p.quiet.small", `The mean is ${exact(mean)}, and the deviation ${exact(deviation)}. `,
           recomputed ? "This training did not store its advantages, so they are computed again from its rewards." : "These are the numbers that the trainer used.",
-          settings.advantages === "tree" && " It credited only the tokens at which rollouts parted, which each rollout's tokens show."),
+          settings.advantages === "tree" && " It shared each advantage out among the tokens at which that rollout parted from others."),
       ),
       table(columns, [...rollouts.keys()]),
     ),
@@ -94,7 +104,7 @@ function arithmetic({ rollouts, weights, mean, deviation, settings, recomputed }
 const anchor = (members) => `branch-${members.map((at) => at + 1).join("-")}`;
 
 /** The tree in outline. Rollouts that are the same to the end share a row. */
-function map(root, { rollouts, mean, tone }) {
+function map(root, { rollouts, mean, credit, tone }) {
   const length = (node) => (node === root ? 1 : node.entries.length);
   const depth = (node) => length(node) + Math.max(0, ...node.children.map(depth));
   const [x, shapes, rows] = [(at) => `${(100 * at) / depth(root)}%`, [], []];
@@ -116,7 +126,7 @@ function map(root, { rollouts, mean, tone }) {
   }
   place(root, 0);
   const label = ({ members, target }) => {
-    const [reward, advantage] = [mean(members, "reward"), mean(members, "advantage")];
+    const [reward, advantage] = [mean(members, "reward"), credit(members)];
     return h("li", { "data-tone": tone(members) },
       h("a", { href: `#${target}` }, members.length > 1 ? `${members.length} the same` : `Rollout ${members[0] + 1}`),
       outcome(rollouts[members[0]]).find(Boolean),
@@ -127,8 +137,8 @@ function map(root, { rollouts, mean, tone }) {
 }
 
 function branch(node, tools) {
-  const { rollouts, mean, tone } = tools;
-  const [isRoot, advantage] = [node.shared == null, mean(node.members, "advantage")];
+  const { rollouts, mean, credit, tone } = tools;
+  const [isRoot, advantage] = [node.shared == null, credit(node.members)];
   const all = node.entries.map((each, at) => entry(each.kind, each.text, each.name, at ? null : node.shared));
   const asked = isRoot ? Math.max(0, node.entries.findIndex((each) => each.kind === "user")) : 0;
   const folded = (some, words) => some.length > 0 && h("details", h("summary", words), some);

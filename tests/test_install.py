@@ -40,4 +40,4 @@ def test_the_installed_demo_learns(source, seed, tmp_path):
     report = json.loads(run(programs / "tracegym", "demo", f"--seed={seed}", "--json", cwd=tmp_path))
     base, sft, grpo = (stage["rate"] for stage in report["stages"])
     assert base < sft < grpo
-    assert grpo >= 0.6
+    assert grpo >= 0.8

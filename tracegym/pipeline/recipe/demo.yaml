@@ -8,20 +8,22 @@ timeout: 3600
 concurrency: 56
 
 collect:
-  tasks: 384
-  difficulty: 1
+  tasks: 81
+  difficulty: [1, 2]
 
 sft:
   epochs: 1
-  learning_rate: 1e-3
+  batch_size: 2
+  lora_scale: 16
+  learning_rate: 5e-4
 
 grpo:
-  difficulty: [2, 3]  # no teacher shows these, so GRPO has nothing but the verifier
-  steps: 10
+  difficulty: [2, 3]
+  rewards: {binary: 1, milestones: 1}  # milestones favour reading the log over guessing a file
+  advantages: tree
   tasks_per_step: 7
-  learning_rate: 2.5e-4
-  validation_tasks: 21
-  validate_every: 10
+  learning_rate: 4e-4
+  token_budget: 66000  # failed rollouts are long, so a number of steps would not bound the time
 
 eval:
   tasks: 110

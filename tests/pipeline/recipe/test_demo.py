@@ -15,7 +15,7 @@ from tracegym.pipeline.recipe.settings import DEMO
 def small(tmp_path, monkeypatch):
     """The shipped recipe, with a tiny model and less of each job."""
     keys = yaml.safe_load(DEMO.read_text()) | {"model": str(tiny.saved(tmp_path / "base")), "max_tokens": 8}
-    keys["collect"]["tasks"], keys["eval"]["tasks"] = 5, 11
+    keys["collect"]["tasks"], keys["eval"]["tasks"] = 4, 11
     keys["grpo"] |= {"steps": 1, "tasks_per_step": 1, "validation_tasks": 2}
     (tmp_path / "demo.yaml").write_text(json.dumps(keys))
     monkeypatch.setattr("tracegym.app.run.DEMO", tmp_path / "demo.yaml")
@@ -42,11 +42,10 @@ def test_the_demo_goes_on_where_it_was_stopped_and_keeps_the_splits_apart(small,
     ]
     assert all({"solved", "rate", "ci95", "seconds"} <= stage.keys() for stage in report["stages"])
     runs = list(tracegym.Store(out / "traces.db").trajectories())
-    assert sum(each.origin == "expert" for each in runs) == 5
+    assert sum(each.origin == "expert" for each in runs) == 4
     used = {(each.tags.get("stage", "collect"), each.task.split, each.task.difficulty) for each in runs}
     assert {each for each in used if each[1] != "test"} == {
         ("collect", "train", 1),
-        ("collect", "train", 2),
         ("rollout", "train", 2),
         ("validation", "validation", 2),
     }

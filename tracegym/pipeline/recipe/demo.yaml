@@ -1,4 +1,4 @@
-# What `tracegym demo` runs. The settings were chosen on the validation split, with other seeds than the reported ones.
+# What `tracegym demo` runs. The manual says how the settings were chosen.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 benchmark: minictf:basic
 agent: langchain
@@ -8,8 +8,8 @@ timeout: 3600
 concurrency: 56
 
 collect:
-  tasks: 81
-  difficulty: [1, 2]
+  tasks: 160
+  difficulty: 1
 
 sft:
   epochs: 1
@@ -18,12 +18,14 @@ sft:
   learning_rate: 5e-4
 
 grpo:
-  difficulty: [2, 3]
+  difficulty: [2, 3]  # no teacher shows these, so GRPO has nothing but the rewards
   rewards: {binary: 1, milestones: 1}  # milestones favour reading the log over guessing a file
   advantages: tree
+  max_turns: 6  # the longest solution
   tasks_per_step: 7
   learning_rate: 4e-4
-  token_budget: 66000  # failed rollouts are long, so a number of steps would not bound the time
+  steps: 10
+  token_budget: 62000  # failed rollouts are long, so a number of steps would not bound the time
 
 eval:
   tasks: 110

@@ -121,3 +121,9 @@ WELL = {"solve_rate": 0.4, "reward": 0.5, "mixed_groups": 0.5, "entropy": 0.3, "
 def test_each_warning_has_its_own_cause_and_needs_more_than_one_step(later, expected):
     assert [name for name, _ in symptoms([WELL] * 3 + [WELL | later] * 3)] == expected
     assert list(symptoms([WELL] * 5 + [WELL | later])) == []
+
+
+def test_episodes_that_are_cut_short_in_the_first_steps_are_told_of_only_if_training_ends_so():
+    start = [WELL | {"truncated": 0.7}] * 3
+    assert list(symptoms(start)) == []
+    assert [name for name, _ in symptoms(start, ended=True)] == ["cut_short"]

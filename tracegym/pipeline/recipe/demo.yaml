@@ -1,4 +1,4 @@
-# What `tracegym demo` runs. The manual says how the settings were chosen.
+# What `tracegym demo` runs. The settings come from validation runs, with other seeds than the reported ones.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 benchmark: minictf:basic
 agent: langchain
@@ -25,7 +25,7 @@ grpo:
   tasks_per_step: 7
   learning_rate: 4e-4
   steps: 10
-  token_budget: 62000  # failed rollouts are long, so a number of steps would not bound the time
+  token_budget: 62000  # failed rollouts are long, so the steps alone would not bound the time
 
 eval:
   tasks: 110

@@ -46,7 +46,9 @@ def symptoms(history: History, *, ended: bool = False) -> Iterator[tuple[str, st
             f"The model has stopped trying different things (its entropy fell from {before:.2g} to "
             f"{now:.2g}) while it solves only {solved:.0%}. Lower learning_rate, or raise temperature.",
         )
-    if (cut := _mean(recent, "truncated")) > 0.5:
+    # At first, a lost model runs out of turns however many it has.
+    settled = len(history) >= 2 * _STEPS
+    if (cut := _mean(recent, "truncated")) > 0.5 and (settled or ended):
         yield (
             "cut_short",
             f"{cut:.0%} of episodes were cut short before an answer, and count as failures. Raise max_turns, "
@@ -67,7 +69,7 @@ def symptoms(history: History, *, ended: bool = False) -> Iterator[tuple[str, st
         )
     rise = _mean(recent, "reward") - _mean(first, "reward")
     largest = max(abs(each["reward"]) for each in history)
-    if len(history) >= 2 * _STEPS and rise > _RISE * largest and solved <= _mean(first, "solve_rate") < _DONE:
+    if settled and rise > _RISE * largest and solved <= _mean(first, "solve_rate") < _DONE:
         yield (
             "reward_without_solves",
             f"The reward rose by {rise:.2g}, but the model solves no more than before ({solved:.0%}). It may "

@@ -22,7 +22,7 @@ def long_episodes(bench: Bench) -> Row:
     return limited([ratio], 1.5, "times the time a token") | {"short": short, "long": long}
 
 
-def overlap(bench: Bench, advantages: str = "group") -> Row:
+def overlap(bench: Bench) -> Row:
     """The same GRPO steps with tools that take 2 s, without overlap and with it.
 
     `ceiling` is the ratio if the cores never waited, and had the same work as without overlap.
@@ -35,7 +35,7 @@ def overlap(bench: Bench, advantages: str = "group") -> Row:
     }
     model, found = str(checkpoint_of(bench)), {}
     for way in ("off", "on"):
-        settings = bench.settings(bench.recipe.grpo, **sizes, overlap=way, advantages=advantages)
+        settings = bench.settings(bench.recipe.grpo, **sizes, overlap=way)
         job = GRPOJob(model, [], settings, bench.recipe.limits, bench.recipe.agent)
         found[way] = bench.ours("perf.loops:learn", job, 2.0 * bench.scale, bench.scaled(70, 2), way == "off")
     ratio = found["off"]["seconds"] / found["on"]["seconds"]

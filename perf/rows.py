@@ -1,7 +1,6 @@
 """The rows by name."""
 
 from collections.abc import Collection, Iterator
-from functools import partial
 
 from perf import gateway, grpo_rows, large_rows, limits, loop_rows, sampler_host, sft_rows, shadow
 from perf.bench import Bench
@@ -26,7 +25,6 @@ _LOOPS = {
     "rollout_server": grpo_rows.rollout_server,
     "long_episodes": loop_rows.long_episodes,
     "overlap": loop_rows.overlap,
-    "overlap_tree": partial(loop_rows.overlap, advantages="tree"),
     "busy_core": loop_rows.busy_core,
 }
 #: At full size these need a GPU of 80 GB, so they run only when they are named.

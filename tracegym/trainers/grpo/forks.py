@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from tracegym.core.groups import Forks
-from tracegym.core.trajectory import Trajectory
+from tracegym.core.trajectory import Tokens, Trajectory
 from tracegym.engine.tree.trie import Trie
 
 
@@ -18,8 +18,8 @@ def forks_of(group: Sequence[tuple[Trajectory, float]], unit: float) -> list[lis
     """
     trie, reached, chose = Trie(), defaultdict[int, list[float]](list), defaultdict[int, list[float]](list)
 
-    def walked(prompt: list[int], completion: list[int], reward: float) -> list[int]:
-        nodes = trie.insert(prompt + completion)[len(prompt) :]
+    def walked(tokens: Tokens, reward: float) -> list[int]:
+        nodes = trie.insert(tokens.prompt + tokens.completion)[len(tokens.prompt) :]
         for node in nodes:
             reached[trie.parents[node]].append(reward)
             chose[node].append(reward)
@@ -34,7 +34,6 @@ def forks_of(group: Sequence[tuple[Trajectory, float]], unit: float) -> list[lis
         ]
 
     paths = [
-        [step.tokens and walked(step.tokens.prompt, step.tokens.completion, reward) for step in run.steps]
-        for run, reward in group
+        [walked(step.tokens, reward) if step.tokens else None for step in run.steps] for run, reward in group
     ]
     return [[None if nodes is None else forks(nodes) for nodes in steps] for steps in paths]

@@ -43,7 +43,7 @@ def milliseconds(context: int, rollouts: int) -> list[float]:
 
     class Stub(SimpleNamespace):
         def __call__(self, logits_to_keep: torch.Tensor, tree: Any, **_: Any) -> Any:
-            tree.parts()  # as its first attention layer would
+            tree.attention()  # as its first attention layer would
             return SimpleNamespace(logits=logits[None, : len(logits_to_keep)])
 
     kernel = "flash" if device.type == "cuda" else "blocks"

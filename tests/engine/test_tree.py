@@ -82,7 +82,7 @@ def test_the_parts_join_each_token_to_each_of_its_ancestors_once(kernel, samplin
         expected = visible(spans, len(tree.trie), window)
         found, parts = (
             torch.zeros(expected.shape, dtype=torch.int8),
-            layout_of(tree, spans, CPU, kernel).parts(window),
+            layout_of(tree, spans, CPU, kernel).attention(window).parts,
         )
         for part in parts:
             found[part.rows].index_add_(1, part.nodes, pairs_of(part).to(torch.int8))
@@ -139,7 +139,7 @@ def test_a_kernel_gives_the_outputs_and_gradients_of_plain_attention(
 def test_attention_follows_the_paths_and_not_the_square_of_the_row():
     def pairs(branches):
         tree = Tree([Example([1] * 50 + [2 + at] * 200, [0]) for at in range(branches)])
-        return sum(block.hidden().numel() for block in TreeLayout(tree.spans, CPU).parts())
+        return sum(block.hidden().numel() for block in TreeLayout(tree.spans, CPU).attention().parts)
 
     assert pairs(40) < 11 * pairs(4)
 

@@ -49,12 +49,17 @@ def _on_intel() -> bool:
     return "GenuineIntel" in (info.read_text() if info.exists() else platform.processor())
 
 
+def leaves_to_torch(weight: Tensor) -> bool:
+    """Whether torch's own product is the faster one, unless the weight is packed and the rows are few."""
+    return not (suits(weight) and _wide()) or (weight.dtype == torch.float32 and _on_intel())
+
+
 def product(
     inputs: Tensor, weight: Tensor, bias: Tensor | None = None, plus: tuple[Tensor, Tensor] | None = None
 ) -> Tensor:
     """inputs · weightᵀ + bias on any device, with no gradient. `plus` adds that of another such pair."""
     result: Tensor
-    if not (suits(weight) and _wide()) or (weight.dtype == torch.float32 and _on_intel()):
+    if leaves_to_torch(weight):
         if plus is None:
             return nn.functional.linear(inputs, weight, bias)
         # The large product adds to the small one as it writes its result, which saves a pass over that.

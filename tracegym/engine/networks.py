@@ -11,6 +11,7 @@ from transformers.utils import logging
 
 from tracegym.core.checkpoint import locate_model
 from tracegym.core.errors import InputError
+from tracegym.engine.resources import release_resources
 from tracegym.engine.rounding import kept_in_fp32, needs_rounding, stochastic_round
 
 
@@ -55,6 +56,7 @@ def empty_network(config: Any) -> Any:
 def load_weights(name: str, device: torch.device, dtype: torch.dtype, **options: Any) -> tuple[Any, Any]:
     """The network and tokenizer of a Hugging Face id or folder. No code is fetched, or run from the model."""
     source = locate_model(name)
+    release_resources()  # of an earlier network
     rounding = needs_rounding(name, dtype) and "quantization_config" not in options
     try:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)

@@ -92,7 +92,7 @@ def test_a_client_that_hangs_up_frees_its_place_in_the_batch(start, monkeypatch,
         with socket.create_connection(("127.0.0.1", served.base_url.port)) as line:
             line.sendall(f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
             until(lambda: replies and replies[-1].active and replies[-1].completion)
-        until(lambda: not model._scheduler._waiting)
+        until(lambda: not model._scheduler._queue.active())
     lengths = [len(each.completion) for each in replies]
     served.chat(user("Next"), max_tokens=20)
     assert [len(each.completion) for each in replies] == [*lengths, 20]

@@ -1,16 +1,19 @@
 """The network as the sampler runs it. On CPU, LoRA is folded in and the weights are packed for oneDNN."""
 
 import copy
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tracegym.engine.linear import FastLinear, packed_product, suits
+from tracegym.engine.linear import FastLinear, leaves_to_torch, packed_product, suits
 from tracegym.engine.rounding import stochastic_round
 
 #: Folding makes a second copy of the weights, which is not worth the memory for a larger model.
 MAX_FOLDED_BYTES = 4 << 30
+#: From this many rows on, packed weights save nothing, and MKL is up to a tenth faster than oneDNN.
+_MANY_ROWS = 192
 
 
 class _FoldedLinear(nn.Module):
@@ -24,8 +27,12 @@ class _FoldedLinear(nn.Module):
                 torch.addmm(weight.float(), up, down, alpha=layer.scaling[adapter]), dtype
             )
         self._product = packed_product(weight, None if self.bias is None else self.bias.to(dtype))
+        unchanged = dtype == self.weight.dtype and not hasattr(layer, "lora_A")
+        self._most_rows = _MANY_ROWS if unchanged and leaves_to_torch(weight) else math.inf
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if inputs.numel() >= self._most_rows * inputs.shape[-1]:
+            return nn.functional.linear(inputs, self.weight, self.bias)
         return self._product(inputs.to(self._dtype))
 
 

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import InvalidStateError
 from contextlib import contextmanager, suppress
@@ -13,7 +14,7 @@ from tracegym.core.errors import InfraError, describe
 from tracegym.engine.resources import Cores, release_resources
 from tracegym.engine.sampler.generation import Generation
 
-#: The thread ends after this many idle seconds, so that a model nobody holds can be freed.
+#: The thread ends after this many idle seconds.
 _IDLE_SECONDS = 2
 #: How long the sampler stands aside for each agent that it has just answered, at most.
 _AGENT_SECONDS = 0.03
@@ -33,22 +34,21 @@ class Scheduler:
         self._make_decoder, self._on_cpu = make_decoder, on_cpu
         self.cores = Cores(in_use=on_cpu)
         self._decoder: Decoder | None = None
-        self._waiting: list[Generation] = []
-        self._arrival = threading.Condition()
+        self._queue = _Queue(self._advance)
+        #: How many requests a pass may take, and whether one has failed by itself since that was set.
+        self._limit: int | None = None
+        self._blamed = False
         self._weights = threading.RLock()
-        #: The seconds that sampling has taken; and those for which it was held, with when a hold began.
-        self.busy_seconds = 0.0
+        self._pass_seconds = 0.0
+        #: The seconds for which sampling was held, and when a hold began.
         self._held: tuple[float, float | None] = 0.0, None
-        self._running = False
+
+    @property
+    def busy_seconds(self) -> float:
+        return self._pass_seconds + self._queue.agent_seconds
 
     def submit(self, generation: Generation) -> None:
-        with self._arrival:
-            self._waiting.append(generation)
-            self._arrival.notify()
-            if not self._running:
-                self._running = True
-                release_resources()
-                threading.Thread(target=self._serve, name="tracegym-sampler").start()
+        self._queue.add(generation)
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -81,55 +81,93 @@ class Scheduler:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             _let_agents_run(_AGENT_SECONDS)
-            if not any(generation.active for generation in self._waiting):
+            if not self._queue.active():
                 return
             time.sleep(_AGENT_SECONDS)
 
-    def _serve(self) -> None:
-        # After a failed pass the batch is halved, so that a request that cannot be served fails alone.
-        limit, blamed = None, False
-        while batch := self._next_batch()[:limit]:
-            failure, started = None, time.monotonic() - self.held_seconds()
-            with self._weights:
-                for generation in batch:
-                    if not generation.completion:
-                        generation.policy_version = self.policy_version
-                try:
-                    self._decoder = self._decoder or self._make_decoder()
-                    with torch.inference_mode(), self.cores.shared():
-                        self.tokens_computed += self._decoder.advance(batch)
-                except Exception as error:  # noqa: BLE001 - the model's code; out of memory, for one
-                    self._decoder, failure = None, InfraError(f"Sampling failed: {describe(error)}")
-                    failure.__cause__ = error
-            if failure and len(batch) > 1:
-                limit, failure = len(batch) // 2, None
-            elif failure:
-                blamed = True
-            elif blamed:
-                limit, blamed = None, False
-            for generation in batch:
-                with suppress(InvalidStateError):  # the caller has given up
-                    if generation.finish_reason:
-                        generation.done.set_result(None)
-                    elif failure:
-                        generation.done.set_exception(failure)
-                if generation.on_pass:
-                    generation.on_pass()
-            if self._on_cpu:
-                _let_agents_run(_AGENT_SECONDS * sum(not generation.active for generation in batch))
-            self.busy_seconds += time.monotonic() - self.held_seconds() - started
+    def _advance(self) -> float:
+        """One pass. Returns for how long the agents that it has answered may need the cores.
 
-    def _next_batch(self) -> list[Generation]:
+        After a failed pass the batch is halved, so that a request that cannot be served fails alone.
+        """
+        if not (batch := self._queue.active()[: self._limit]):
+            return 0
+        failure, started = None, time.monotonic() - self.held_seconds()
+        with self._weights:
+            for generation in batch:
+                if not generation.completion:
+                    generation.policy_version = self.policy_version
+            try:
+                self._decoder = self._decoder or self._make_decoder()
+                with torch.inference_mode(), self.cores.shared():
+                    self.tokens_computed += self._decoder.advance(batch)
+            except Exception as error:  # noqa: BLE001 - the model's code; out of memory, for one
+                self._decoder, failure = None, InfraError(f"Sampling failed: {describe(error)}")
+                failure.__cause__ = error
+        if failure and len(batch) > 1:
+            self._limit, failure = len(batch) // 2, None
+        elif failure:
+            self._blamed = True
+        elif self._blamed:
+            self._limit, self._blamed = None, False
+        for generation in batch:
+            with suppress(InvalidStateError):  # the caller has given up
+                if generation.finish_reason:
+                    generation.done.set_result(None)
+                elif failure:
+                    generation.done.set_exception(failure)
+            if generation.on_pass:
+                generation.on_pass()
+        if not self._queue.active():
+            self._limit, self._blamed = None, False
+        self._pass_seconds += time.monotonic() - self.held_seconds() - started
+        return _AGENT_SECONDS * sum(not generation.active for generation in batch) if self._on_cpu else 0
+
+
+class _Queue:
+    """The requests, and the thread that calls `advance` for as long as one of them is unanswered.
+
+    An idle thread keeps no model alive, or a pipeline would load its next one beside the last one's cache.
+    """
+
+    def __init__(self, advance: Callable[[], float]) -> None:
+        self._advance = weakref.WeakMethod(advance)
+        #: For how long it has stood aside.
+        self.agent_seconds = 0.0
+        self._waiting: list[Generation] = []
+        self._arrival = threading.Condition()
+        self._running = False
+
+    def add(self, generation: Generation) -> None:
+        with self._arrival:
+            self._waiting.append(generation)
+            self._arrival.notify()
+            if not self._running:
+                self._running = True
+                release_resources()
+                threading.Thread(target=self._serve, name="tracegym-sampler").start()
+
+    def active(self) -> list[Generation]:
+        with self._arrival:
+            self._waiting = [generation for generation in self._waiting if generation.active]
+            return list(self._waiting)
+
+    def _serve(self) -> None:
+        while self._has_work() and (advance := self._advance()):
+            pause, started = advance(), time.monotonic()
+            del advance
+            _let_agents_run(pause)
+            self.agent_seconds += time.monotonic() - started
+
+    def _has_work(self) -> bool:
         # Not a daemon, since torch aborts if Python exits during a pass; so it must not idle at exit.
         with self._arrival:
             for _ in range(_IDLE_SECONDS * 10):
-                self._waiting = [generation for generation in self._waiting if generation.active]
-                if self._waiting or not threading.main_thread().is_alive():
+                if self.active() or not threading.main_thread().is_alive():
                     break
                 self._arrival.wait(0.1)
-            self._waiting = [generation for generation in self._waiting if generation.active]
-            self._running = bool(self._waiting)
-            return list(self._waiting)
+            self._running = bool(self.active())
+            return self._running
 
 
 def _let_agents_run(seconds: float) -> None:

@@ -13,11 +13,61 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from tracegym.engine.tree.spans import Span, shared_depth
 
 MAX_QUERIES = {"cpu": 256, "gpu": 512}
+#: A long span is cut into pieces of this many, since a block also computes the pairs that it hides.
+_PIECE = {"cpu": 64, "gpu": 512}
 #: What one more block costs, in query-key pairs.
-_CALL_COST = {"cpu": 3_000, "gpu": 500_000}
+_CALL_COST = {"cpu": 1_500, "gpu": 500_000}
 #: Up to this many keys, plain products in bf16 are three times as fast as the CPU's fused backward pass.
 #: Nor does that gain from being cut into pieces of fewer.
 _FEW_KEYS = 512
+#: The CPU's kernels are private, but only so does the first give what the second needs.
+_FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+
+class Blocks:
+    """Tensors are rearranged once for all blocks: for a small one, that takes as long as its products."""
+
+    def __init__(self, spans: Sequence[Span], device: torch.device, window: int | None) -> None:
+        self.parts = list(_blocks(spans, device, window))
+
+    def forward(self, query: Tensor, known: Tensor, scale: float) -> tuple[Tensor, Tensor | None]:
+        (_, heads, size), groups = query.shape, known.shape[1]
+        copies, fused, outputs, normalisers = heads // groups, _fused(known, size), [], []
+        for block, own in zip(self.parts, self._split(_stacked(query, groups), copies), strict=True):
+            given, mask = (own, *block.gathered(known, size)), block.mask(copies, query.dtype)
+            if fused:
+                output, normaliser = _FORWARD(*given, attn_mask=mask, scale=scale)
+                normalisers.append(normaliser)
+            else:
+                output = _plain(*given, mask=mask, scale=scale)
+            outputs.append(output)
+        return _unstacked(torch.cat(outputs, 2), copies), torch.cat(normalisers, 2) if fused else None
+
+    def backward(self, *tensors: Any, scale: float) -> tuple[Tensor, Tensor]:
+        gradient, query, known, output, normaliser = tensors
+        (_, heads, size), groups = query.shape, known.shape[1]
+        copies, fused = heads // groups, _fused(known, size)
+        rows = [_stacked(gradient, groups), _stacked(query, groups)]
+        rows += [_stacked(output, groups), normaliser] if fused else []
+        of_queries, of_known = [], torch.zeros_like(known, dtype=torch.float32)
+        pieces = (self._split(each, copies) for each in rows)
+        for block, slope, own, *results in zip(self.parts, *pieces, strict=True):
+            given, mask = [own, *block.gathered(known, size)], block.mask(copies, query.dtype)
+            if fused and (query.dtype == torch.float32 or len(block.nodes) > _FEW_KEYS):
+                found = _fused_backward(slope, *given, *results, mask=mask, scale=scale)
+            else:
+                given = [each.detach().requires_grad_() for each in given]
+                with torch.enable_grad():
+                    again = _plain(*given, mask=mask, scale=scale)
+                found = torch.autograd.grad(again, given, slope)
+            of_queries.append(found[0])
+            seen = torch.cat([each[0].transpose(0, 1) for each in found[1:]], 2)
+            of_known.index_add_(0, block.nodes, seen.float())
+        return _unstacked(torch.cat(of_queries, 2), copies), of_known.to(known.dtype)
+
+    def _split(self, stacked: Tensor, copies: int) -> Sequence[Tensor]:
+        return stacked.tensor_split([block.rows.start * copies for block in self.parts[1:]], 2)
 
 
 class Block:
@@ -33,37 +83,11 @@ class Block:
         self.nodes = nodes.to(device)
         self._masks: dict[int, Tensor] = {}
 
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float
-    ) -> tuple[Tensor, Tensor | None]:
-        given = self._arranged(query, key, value)
-        copies = query.shape[1] // key.shape[1]
-        mask = self._mask(copies, query.dtype)
-        if not _fused(key, value):
-            return _unstacked(_plain(*given, mask=mask, scale=scale), copies), None
-        output, normaliser = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
-            *given, attn_mask=mask, scale=scale
-        )
-        return _unstacked(output, copies), _unstacked(normaliser, copies)
+    def gathered(self, known: Tensor, size: int) -> Sequence[Tensor]:
+        """Its keys and its values, as [1, heads, nodes, size]."""
+        return known.index_select(0, self.nodes).transpose(0, 1)[None].tensor_split([size], 3)
 
-    def backward(self, *tensors: Any, scale: float) -> Sequence[Tensor]:
-        gradient, query, key, value, output, normaliser = tensors
-        groups, copies = key.shape[1], query.shape[1] // key.shape[1]
-        given, mask = self._arranged(query, key, value), self._mask(copies, query.dtype)
-        if _fused(key, value) and (query.dtype == torch.float32 or len(key) > _FEW_KEYS):
-            results = _stacked(output, groups), _stacked(normaliser, groups)
-            found = _fused_backward(_stacked(gradient, groups), *given, *results, mask=mask, scale=scale)
-        else:
-            given = [each.detach().requires_grad_() for each in given]
-            with torch.enable_grad():
-                again = _plain(*given, mask=mask, scale=scale)
-            found = torch.autograd.grad(again, given, _stacked(gradient, groups))
-        return [_unstacked(found[0], copies), *(each[0].transpose(0, 1) for each in found[1:])]
-
-    def _arranged(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        return [_stacked(query, key.shape[1]), key.transpose(0, 1)[None], value.transpose(0, 1)[None]]
-
-    def _mask(self, copies: int, dtype: torch.dtype) -> Tensor | None:
+    def mask(self, copies: int, dtype: torch.dtype) -> Tensor | None:
         if self.rows.stop - self.rows.start == 1 and self._window is None:
             return None
         if (mask := self._masks.get(copies)) is None:
@@ -87,15 +111,15 @@ class Block:
         return hidden if self._window is None else hidden | (depth <= reach[:, None] - self._window)
 
 
-def blocks(spans: Sequence[Span], device: torch.device, window: int | None) -> Iterator[Block]:
+def _blocks(spans: Sequence[Span], device: torch.device, window: int | None) -> Iterator[Block]:
     """Spans share a block while that costs less than keeping them apart, so cost follows the tree's paths."""
     kind = "cpu" if device.type == "cpu" else "gpu"
-    overhead, most = _CALL_COST[kind], MAX_QUERIES[kind]
+    overhead, step, most = _CALL_COST[kind], _PIECE[kind], MAX_QUERIES[kind]
     pieces, shared = list[Span](), list[int]()
     first = queries = keys = 0
     for span in spans:
-        for start in range(span.start, len(span.path), most):
-            path = span.path[: start + most]
+        for start in range(span.start, len(span.path), step):
+            path = span.path[: start + step]
             count, common = len(path) - start, shared_depth(path, pieces[-1].path) if pieces else 0
             apart = _cost(queries, keys) + _cost(count, len(path)) + overhead
             together = _cost(queries + count, keys + len(path) - common)
@@ -108,9 +132,9 @@ def blocks(spans: Sequence[Span], device: torch.device, window: int | None) -> I
     yield Block(slice(first, first + queries), pieces, shared, device, window)
 
 
-def _fused(key: Tensor, value: Tensor) -> bool:
-    """Whether the CPU's kernel takes them. It is private, but only it gives what its backward pass needs."""
-    return key.is_cpu and key.shape == value.shape
+def _fused(known: Tensor, size: int) -> bool:
+    """Whether the CPU's kernel takes them, which needs keys and values of one size."""
+    return known.is_cpu and known.shape[2] == 2 * size
 
 
 def _fused_backward(*tensors: Tensor, mask: Tensor | None, scale: float) -> Sequence[Tensor]:
@@ -122,9 +146,8 @@ def _fused_backward(*tensors: Tensor, mask: Tensor | None, scale: float) -> Sequ
     gradient, query, key, value, output, normaliser = tensors
     threads, (_, groups, count, _) = torch.get_num_threads(), key.shape
     pieces = min(threads // math.gcd(threads, groups), count // _FEW_KEYS)
-    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
     if pieces < 2 or mask is None:
-        return tuple(kernel(*tensors, 0.0, False, attn_mask=mask, scale=scale))
+        return tuple(_BACKWARD(*tensors, 0.0, False, attn_mask=mask, scale=scale))
     if short := -count % pieces:
         key, value = pad(key, (0, 0, 0, short)), pad(value, (0, 0, 0, short))
         mask = pad(mask, (0, short), value=-torch.inf)
@@ -134,7 +157,7 @@ def _fused_backward(*tensors: Tensor, mask: Tensor | None, scale: float) -> Sequ
     gradient, query, output, normaliser = (
         each.expand(pieces, *each.shape[1:]) for each in (gradient, query, output, normaliser)
     )
-    of_query, *others = kernel(
+    of_query, *others = _BACKWARD(
         gradient, query, key, value, output, normaliser, 0.0, False, attn_mask=mask[:, None], scale=scale
     )
     whole = (each.transpose(0, 1).flatten(1, 2)[None, :, :count] for each in others)

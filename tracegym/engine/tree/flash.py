@@ -5,7 +5,7 @@ that together, and each only to the rest of its path. The operators are private,
 do not give the normaliser with which two parts are joined. `branching.py` tries them before they are used.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
@@ -93,6 +93,48 @@ class Trunk:
 
 def _batch(rows: Tensor) -> Tensor:
     return rows.contiguous().transpose(0, 1)[None]
+
+
+class Parts:
+    """Each attends from some of the row's tokens to some nodes."""
+
+    def __init__(self, parts: Iterable[Paths | Trunk]) -> None:
+        self.parts = list(parts)
+
+    def forward(self, query: Tensor, known: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        """Where parts have rows in common, each counts by its share of the softmax's denominator."""
+        size = query.shape[2]
+        found = [part.forward(query[part.rows], *_gathered(known, part, size), scale) for part in self.parts]
+        if len(found) == 1:
+            return found[0][0].contiguous(), found[0][1]
+        if sum(len(output) for output, _ in found) == len(query):
+            outputs, normalisers = zip(*found, strict=True)
+            return torch.cat(outputs), torch.cat(normalisers)
+        whole = query.new_zeros(query.shape)
+        total = query.new_full(query.shape[:2], -torch.inf, dtype=torch.float32)
+        for part, (output, normaliser) in zip(self.parts, found, strict=True):
+            before = total[part.rows]
+            whole[part.rows].lerp_(output, (normaliser - before).sigmoid_()[..., None].to(output.dtype))
+            torch.logaddexp(before, normaliser, out=before)
+        return whole, total
+
+    def backward(self, *tensors: Any, scale: float) -> tuple[Tensor, Tensor]:
+        gradient, query, known, *results = tensors
+        gradient, size = gradient.contiguous(), query.shape[2]
+        of_query, of_known = torch.zeros_like(query), torch.zeros_like(known, dtype=torch.float32)
+        for part in self.parts:
+            rows, own = part.rows, [each[part.rows] for each in results]
+            first, *others = part.backward(
+                gradient[rows], query[rows], *_gathered(known, part, size), *own, scale=scale
+            )
+            of_query[rows].add_(first)
+            of_known.index_add_(0, part.nodes, torch.cat(others, 2).float())
+        return of_query, of_known.to(known.dtype)
+
+
+def _gathered(known: Tensor, part: Paths | Trunk, size: int) -> tuple[Tensor, Tensor]:
+    seen = known.index_select(0, part.nodes)
+    return seen[..., :size], seen[..., size:]
 
 
 class _Group(NamedTuple):

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from tracegym.engine.constraints import tempered
 from tracegym.engine.linear import FastLinear, product
 
-CHUNK_BYTES = {"cpu": 30 << 20, "gpu": 512 << 20}
+CHUNK_BYTES = {"cpu": 96 << 20, "gpu": 512 << 20}
 
 
 @dataclass(frozen=True)

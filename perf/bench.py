@@ -23,7 +23,7 @@ class Bench:
     recipe: Recipe
     repeats: int = 2
     scale: float = 1.0
-    #: The demo's SFT checkpoint. Left out, it is trained once and kept under `cache`.
+    #: An SFT checkpoint on the demo's puzzles. Left out, `recipe` trains one, which is kept under `cache`.
     checkpoint: Path | None = None
     #: The peer's way of batching, and of sampling. Left out, each is found by trial.
     batching: str | None = None

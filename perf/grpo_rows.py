@@ -131,7 +131,7 @@ def checkpoint_of(bench: Bench) -> Path:
     digest = hashlib.sha256(recipe.model_dump_json(include={"model", "traces", "sft"}).encode()).hexdigest()
     folder = bench.cache / f"sft-{digest[:8]}"
     if not (folder / "config.json").exists():
-        note(f"Training the demo's SFT checkpoint into {folder}, once. --checkpoint takes one that you have.")
+        note(f"Training an SFT checkpoint into {folder}, once. --checkpoint takes one that you have.")
         job = SFTJob(recipe.model, workloads.demo_traces(recipe, recipe.traces), recipe.sft)
         bench.ours("perf.ours:train_checkpoint", job, folder)
     return folder

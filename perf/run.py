@@ -25,7 +25,7 @@ from tracegym import InputError, TracegymError
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
 @click.option("--repeats", type=click.IntRange(1, 100), default=Bench.repeats, show_default=True)
 @click.option("--scale", type=click.FloatRange(0.001, 1), default=1.0, help="A share of each row's size.")
-@click.option("--checkpoint", type=click.Path(path_type=Path), help="The demo's SFT checkpoint.")
+@click.option("--checkpoint", type=click.Path(path_type=Path), help="The folder `sft` of a demo's output.")
 @click.option("--model", default=Recipe().model, show_default=True, help="The base model.")
 @click.option("--batching", type=click.Choice(BATCHINGS), help="The peer's. Left out: the fastest.")
 @click.option("--generation", type=click.Choice(GENERATIONS), help="The peer's. Left out: the fastest.")

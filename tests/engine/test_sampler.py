@@ -1,6 +1,9 @@
 import asyncio
+import gc
 import random
+import threading
 import time
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -15,7 +18,7 @@ from tests.core.chat.families import SHELL, TASK, user
 from tracegym import InfraError, InputError, LimitError, Request, Sampling
 from tracegym.core.settings import SFTSettings
 from tracegym.engine import resources
-from tracegym.engine.sampler import tree_decoder
+from tracegym.engine.sampler import scheduler, tree_decoder
 from tracegym.engine.sampler.generation import Draw, SamplingRule, choose
 from tracegym.engine.sampler.model import HFModel
 from tracegym.engine.tree.trie import shared_length
@@ -106,6 +109,20 @@ def test_new_weights_answer_as_a_cold_start_does(lora_rank):
     assert before.tokens.completion != after.tokens.completion == expected.tokens.completion
     assert after.tokens.logprobs == pytest.approx(expected.tokens.logprobs, abs=1e-4)
     assert after.policy_version == before.policy_version + 1
+
+
+def test_an_idle_thread_does_not_keep_a_model_that_nobody_holds(monkeypatch):
+    monkeypatch.setattr(scheduler, "_IDLE_SECONDS", 600)
+    model, before = tiny.model(), set(threading.enumerate())
+    tiny.ask(model, [TASK], max_tokens=3)
+    [thread] = (each for each in set(threading.enumerate()) - before if each.name == "tracegym-sampler")
+    cache = weakref.ref(model._scheduler._decoder._cache)
+    del model
+    for _ in range(20):  # the last pass may not have returned yet
+        gc.collect()
+        if cache() is None:
+            break
+    assert cache() is None and thread.is_alive()
 
 
 def test_it_serves_several_threads_each_with_its_own_loop():

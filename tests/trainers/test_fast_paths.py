@@ -35,6 +35,21 @@ def test_both_libraries_of_products_give_the_same_gradient(wide, monkeypatch):
     assert tiny.relative_error(*both_gradients("qwen2", "cpu", rollouts("rewritten"), 4)) < 1e-4
 
 
+@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.parametrize("rows", [3, 400])
+def test_the_samplers_layers_give_the_trainers_outputs_for_few_rows_and_many(rows, lora_rank, monkeypatch):
+    monkeypatch.setattr(linear, "_wide", lambda: False)
+    network = Policy(tiny.model("qwen2"), SFTSettings(lora_rank=lora_rank)).network
+    tiny.nudge(network, 0.1)
+    inputs = torch.randn(1, rows, 32, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        found, expected = (
+            each.model.layers[0].self_attn.q_proj(inputs)
+            for each in (for_sampling(network, torch.float32), network)
+        )
+    assert tiny.relative_error(found, expected) < 1e-5
+
+
 def test_logits_are_computed_only_where_there_is_a_loss_and_a_chunk_at_a_time(monkeypatch):
     monkeypatch.setitem(head.CHUNK_BYTES, "cpu", 4 * 610 * 7)
     policy, rows = Policy(tiny.model("qwen2"), SFTSettings(lora_rank=0)), []

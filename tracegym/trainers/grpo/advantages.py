@@ -54,10 +54,11 @@ def _example(step: Step, advantage: float | Forks, weight: float, *, whole: bool
 def scored_group(group: Group, settings: GRPOSettings, tried: Sequence[Trajectory] = ()) -> ScoredGroup:
     """`tried` are the task's rollouts with those that `rewarded` left out, which are then listed too."""
     rewards, members = [reward for _, reward in group], []
+    mean, mixed = statistics.fmean(rewards or [0]), len(set(rewards)) > 1
     unit = _unit(rewards, scale=settings.scale_rewards)
     forks = forks_of(group, unit) if settings.advantages == "tree" else None
     for at, (run, reward) in enumerate(group):
-        advantage = (reward - statistics.fmean(rewards)) / unit if len(set(rewards)) > 1 else 0.0
+        advantage = (reward - mean) / unit if mixed else 0.0
         steps = forks[at] if forks else [advantage if step.tokens else None for step in run.steps]
         members.append(
             Member(id=run.id, outcome=_outcome(run), reward=reward, advantage=advantage, steps=[*steps])
@@ -65,7 +66,7 @@ def scored_group(group: Group, settings: GRPOSettings, tried: Sequence[Trajector
     by_id = {each.id: each for each in members}
     return ScoredGroup(
         members=[by_id.get(run.id) or Member(id=run.id, outcome=_outcome(run)) for run in tried] or members,
-        mean=statistics.fmean(rewards) if rewards else None,
+        mean=mean if rewards else None,
         deviation=statistics.stdev(rewards) if len(rewards) > 1 else None,
     )
 

@@ -11,7 +11,7 @@ from perf import workloads
 from perf.bench import Bench, chat_format
 from perf.fixed_batch import ROLLOUTS, script_of
 from perf.jobs import GRPOJob, Outcome, SFTJob
-from perf.results import Row, agreement, compared, fastest
+from perf.results import Row, agreement, compared, fastest, with_ceiling
 from perf.sides import alternate
 from tracegym import InputError, TracegymError, export_checkpoint
 from tracegym.core.system.progress import note
@@ -37,7 +37,8 @@ def rows(bench: Bench, *, update: bool) -> dict[str, Row]:
     sampling = [(ours.sampling or ours.whole, peer.sampling or peer.whole) for ours, peer in pairs]
     found = {"rollout": compared(bench, 6, sampling, rollouts, per_sampled_token=True)}
     if update:
-        found["grpo_step"] = compared(bench, 8, [(ours.whole, peer.whole) for ours, peer in pairs], rollouts)
+        row = compared(bench, 8, [(ours.whole, peer.whole) for ours, peer in pairs], rollouts)
+        found["grpo_step"] = with_ceiling(bench, row, "perf.ours:run_grpo", jobs[0])
     return {name: row | {"check": check, "peer_options": trials} for name, row in found.items()}
 
 

@@ -20,6 +20,8 @@ class SFTJob:
     settings: SFTSettings
     #: Start from the LoRA weights that both sides draw alike, so that gradients can be compared.
     fixed_weights: bool = False
+    #: Also time torch's kernels, which slows the rest a little.
+    profiled: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class GRPOJob:
     script: Script | None = None
     #: Adds a little noise to each reward, so that no group can be skipped for having equal ones.
     all_mixed: bool = False
+    profiled: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,8 @@ class Work:
     flops: float = 0.0
     #: Attention's, where it is counted.
     attention_flops: float = 0.0
+    #: Of a profiled job: the part of `seconds` that torch's products and attention took.
+    kernel_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import torch
 
 from perf.fixed_batch import Replay
 from perf.jobs import GRPOJob, Outcome, Rollout, SFTJob, Work
+from perf.kernels import timed_kernels
 from perf.machine import Machine, clock, fix_weights, flops
 from tracegym import Checkpoint, Store, Task, TracegymError, Trajectory
 from tracegym.core.episode import Sink
@@ -43,14 +44,16 @@ def train_checkpoint(job: SFTJob, folder: Path) -> None:
 
 def run_sft(job: SFTJob) -> Outcome:
     policy = _load(job, job.fixed_weights)
-    before, started = policy.tokens_computed, clock()
-    stage = train_sft(policy, job.traces, job.settings)
-    seconds, tokens = clock() - started, policy.tokens_computed - before
+    with timed_kernels(job.profiled) as kernels:
+        before, started = policy.tokens_computed, clock()
+        stage = train_sft(policy, job.traces, job.settings)
+        seconds, tokens = clock() - started, policy.tokens_computed - before
     steps = [step for trace in job.traces for step in trace.steps]
     if stage.data["steps"] != len(steps):
         raise TracegymError(f"tracegym left out steps that the peer trains on: {stage.data['dropped']}.")
     calls = (policy.model.chat.example(step.messages, step.tools, step.output) for step in steps)
-    work = Work(seconds, tokens, flops(policy.network, tokens, _positions(calls), training=True))
+    done = flops(policy.network, tokens, _positions(calls), training=True)
+    work = Work(seconds, tokens, done, kernel_seconds=kernels.seconds)
     return Outcome(work, loss=stage.history[0]["loss"], grad_norm=stage.history[0]["grad_norm"])
 
 
@@ -76,19 +79,12 @@ def run_grpo(job: GRPOJob) -> Outcome:
             rewards={"binary": _apart if job.all_mixed else registry().load("reward", "binary")},
             concurrency=64,
         )
-        fed, trained, started, since = (
-            policy.model.tokens_computed,
-            policy.tokens_computed,
-            clock(),
-            time.time(),
-        )
-        if job.update:
-            [metrics] = train_grpo(policy, runner, {"binary": 1.0}, settings).history
-        else:
-            attempts = [task for task in job.tasks for _ in range(settings.rollouts)]
-            runner.run_all((task, settings.seed * len(attempts) + at) for at, task in enumerate(attempts))
-            metrics = {}
-        seconds, runs = clock() - started, list(store.trajectories())
+        fed, trained = policy.model.tokens_computed, policy.tokens_computed
+        with timed_kernels(job.profiled) as kernels:
+            started, since = clock(), time.time()
+            metrics = _step(policy, runner, job)
+            seconds = clock() - started
+        runs = list(store.trajectories())
     if lost := [run for run in runs if run.score is None]:
         raise TracegymError(f"A rollout could not be scored: {lost[0].error}")
     if settings.precision == "fp32" and (error := metrics.get("ratio_error", 0.0)) > 0.01:
@@ -106,12 +102,21 @@ def run_grpo(job: GRPOJob) -> Outcome:
     sampling = flops(policy.network, fed, _positions(_calls(runs)), training=False)
     training = flops(policy.network, trained, _positions(_calls(learnt)), training=True)
     return Outcome(
-        Work(seconds, fed + trained, sampling + training),
+        Work(seconds, fed + trained, sampling + training, kernel_seconds=kernels.seconds),
         Work(max(run.ended_at or 0.0 for run in runs) - since, fed, sampling),
         rollouts,
         metrics.get("loss"),
         metrics.get("grad_norm"),
     )
+
+
+def _step(policy: Policy, runner: Runner, job: GRPOJob) -> dict[str, float]:
+    """The rollouts, and the update if the job has one. Returns its metrics."""
+    if job.update:
+        return train_grpo(policy, runner, {"binary": 1.0}, job.settings).history[0]
+    attempts = [task for task in job.tasks for _ in range(job.settings.rollouts)]
+    runner.run_all((task, job.settings.seed * len(attempts) + at) for at, task in enumerate(attempts))
+    return {}
 
 
 def _apart(trajectory: Trajectory, environment: object) -> float:

@@ -3,10 +3,11 @@
 import math
 import statistics
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from perf.bench import Bench
-from perf.jobs import Outcome, Rollout, Work
+from perf.jobs import GRPOJob, Outcome, Rollout, SFTJob, Work
 
 Row = dict[str, Any]
 
@@ -72,6 +73,18 @@ def compared(
     }
 
 
+def with_ceiling(bench: Bench, row: Row, function: str, job: SFTJob | GRPOJob) -> Row:
+    """On CPU, runs one of the row's jobs again under torch's profiler.
+
+    `ceiling` is what the ratio would be if nothing but torch's products and attention took any time.
+    """
+    if bench.machine.device != "cpu":
+        return row
+    work: Work = bench.ours(function, replace(job, profiled=True)).whole
+    share = work.kernel_seconds / work.seconds
+    return row | {"kernel_share": share, "ceiling": row["ratio"] / share}
+
+
 def limited(samples: Sequence[float], limit: float, unit: str) -> Row:
     """The median. The ratio is the limit over it, so here too a row is met from its target up."""
     value = statistics.median(samples)
@@ -104,6 +117,8 @@ def text(name: str, row: Row) -> str:
     if "limit" in row:
         return f"{name}: {row['value']:.3g} {row['unit']} ({spread}), limit {row['limit']:g}: {verdict}"
     lines = [f"{name}: {row['ratio']:.2f}x ({spread}), target {row['target']:g}x: {verdict}"]
+    if "ceiling" in row:
+        lines[0] += f", with a ceiling of {row['ceiling']:.2f}x"
     if "peer" not in row:
         return lines[0]
     for side in ("tracegym", "peer"):

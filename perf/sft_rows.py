@@ -7,7 +7,7 @@ from functools import partial
 from perf import workloads
 from perf.bench import Bench, chat_format
 from perf.jobs import Outcome, SFTJob
-from perf.results import Row, agreement, compared, fastest
+from perf.results import Row, agreement, compared, fastest, with_ceiling
 from perf.sides import alternate
 from tracegym import TracegymError, Trajectory
 from tracegym.core.chat import ChatFormat
@@ -88,12 +88,14 @@ def _row(
     if check["precision"] != "fp32":
         check = _exact_check(bench, traces[:together], chosen)
     settings = bench.settings(bench.recipe.sft, epochs=1, batch_size=batch)
+    jobs = [SFTJob(bench.recipe.model, each, settings) for each in slices]
     pairs = alternate(
-        [SFTJob(bench.recipe.model, each, settings) for each in slices],
+        jobs,
         partial(bench.ours, "perf.ours:run_sft"),
         lambda job: bench.peer("perf.peer.sft:run_sft", job, bench.machine, chosen, together),
     )
     row = compared(bench, target, [(ours.whole, peer.whole) for ours, peer in pairs])
+    row = with_ceiling(bench, row, "perf.ours:run_sft", jobs[0])
     return row | {"traces": len(traces), "check": check, "peer_options": trials}
 
 

@@ -56,6 +56,8 @@ def test_every_row_runs_and_both_sides_compute_the_same_loss(bench):
         assert row["tracegym"]["tokens"] > 0 and row["peer"]["tokens"] > 0 and row["matmul_share"] > 0
         assert row["check"]["same"]
         assert sum(each["verdict"].startswith("chosen") for each in row["peer_options"].values()) == 1
+    for name in ("sft", "sft_long_prompt", "grpo_step"):
+        assert rows[name]["ceiling"] > rows[name]["ratio"]
     assert rows["sft"]["tracegym"]["tokens"] < rows["sft"]["peer"]["tokens"]
     assert len(rows["sft"]["peer_options"]) == 5
     assert rows["rollout"]["tracegym"]["rollouts"] == rows["rollout"]["peer"]["rollouts"] == 2

@@ -152,7 +152,7 @@ def test_a_rollouts_tokens_are_those_it_sampled(page, serve, folder):
     expect(page.locator("main")).to_contain_text("make them more likely")
 
 
-def test_tree_advantages_show_at_the_forks(page, serve, tmp_path):
+def with_forks(tmp_path, *, keeping_ids=True):
     from tracegym.trainers.grpo.advantages import rewarded, scored_group
 
     settings, store = GRPOSettings(advantages="tree", scale_rewards=False), tracegym.Store(tmp_path / "t.db")
@@ -170,10 +170,23 @@ def test_tree_advantages_show_at_the_forks(page, serve, tmp_path):
 
     runs = [rollout(0, 1, 1), rollout(1, 0.8, 1), rollout(2, 0, 2)]
     with trainings.recorded(store, "grpo", "m", tmp_path / "out", settings, {"binary": 1}) as keep:
-        store_of(store.path, runs)
+        store_of(store.path, runs if keeping_ids else [without_ids(run) for run in runs])
         keep.groups(1, [scored_group(rewarded(runs, {"binary": 1}), settings, runs)])
         keep("grpo", 1, {"solve_rate": 0.5})
-    url = serve(store)
+    return store
+
+
+def without_ids(run):
+    return run.model_copy(update={"steps": [step.model_copy(update={"tokens": None}) for step in run.steps]})
+
+
+def test_forks_are_not_placed_in_a_reply_whose_ids_were_redacted(page, serve, tmp_path):
+    visit(page, f"{serve(with_forks(tmp_path, keeping_ids=False))}/tokens?id=run-1-1&step=2")
+    expect(page.locator("main")).to_contain_text("single tokens of this reply, whose ids were not kept")
+
+
+def test_tree_advantages_show_at_the_forks(page, serve, tmp_path):
+    url = serve(with_forks(tmp_path))
     visit(page, f"{url}/tokens?id=run-1-1&step=2")
     assert page.locator(".tokens .loss").evaluate_all("all => all.map(each => each.title)") == ["token 6"]
     expect(page.locator("main")).to_contain_text(re.compile("at token 6, whose advantage is .0.10, .* less"))

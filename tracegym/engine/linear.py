@@ -26,8 +26,8 @@ def _available() -> bool:
 
 @cache
 def cpu_has_bf16() -> bool:
-    """Whether the processor multiplies bf16 itself. Emulated, it is slower than fp32."""
-    return _available() and bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+    """Whether the processor multiplies bf16 itself, and torch is not held to AVX2. Emulated, it is slow."""
+    return _available() and _wide() and bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
 def suits(weight: Tensor) -> bool:

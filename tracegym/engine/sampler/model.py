@@ -156,9 +156,9 @@ class HFModel(TokenModel):
         capacity = self._capacity()
         if self.cannot_branch:
             return PaddedDecoder(network, capacity.tokens)
-        cache = PrefixCache(capacity.tokens, capacity.slots)
+        cache = PrefixCache(capacity.tokens, capacity.slots, capacity.most_tokens)
         kernel = best_kernel(network, network.dtype, cudnn=False)
-        return TreeDecoder(network, cache, self._drafter, capacity.most_tokens, kernel)
+        return TreeDecoder(network, cache, self._drafter, kernel)
 
     def _capacity(self) -> Capacity:
         device = self.network.device

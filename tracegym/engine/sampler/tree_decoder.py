@@ -76,15 +76,10 @@ class TreeDecoder:
     """Tokens that replies have in common are computed once, and kept for later turns."""
 
     def __init__(
-        self,
-        network: Any,
-        cache: PrefixCache,
-        drafter: Drafter | None,
-        most: int = 0,
-        kernel: Kernel = "blocks",
+        self, network: Any, cache: PrefixCache, drafter: Drafter | None, kernel: Kernel = "blocks"
     ) -> None:
-        """The cache grows up to `most` tokens for conversations that outgrow it."""
-        self._network, self._device, self._most, self._kernel = network, network.device, most, kernel
+        """The cache grows up to its `most` for conversations that outgrow it."""
+        self._network, self._device, self._kernel = network, network.device, kernel
         # A recurrent state cannot go back to before a wrong guess.
         self._drafter = None if cache.slots else drafter
         self._cache, self._capacity = cache, cache.capacity
@@ -178,11 +173,11 @@ class TreeDecoder:
         # Each needs a slot for its own recurrent state, and would lose it to the others' forks.
         waiting = waiting[: max(cache.slots // 2, 1)] if cache.slots else waiting
         new = (each.prompt for each in waiting if each not in known)
-        if self._evicted and self._capacity < self._most and any(map(cache.lost, new)):
+        if self._evicted and self._capacity < cache.most and any(map(cache.lost, new)):
             # Otherwise each turn of a long conversation would compute its whole history again.
-            self._capacity, self._evicted = min(self._most, 2 * self._capacity), False
+            self._capacity, self._evicted = min(cache.most, 2 * self._capacity), False
         longest = max(len(generation.prompt) for generation in waiting)
-        self._capacity = max(self._capacity, min(self._most, _LONG_ONES * longest))
+        self._capacity = max(self._capacity, min(cache.most, _LONG_ONES * longest))
         cache.capacity = max(self._capacity, least_tokens(longest, self._max_tokens))
         if len(cache.trie) + min(self._max_tokens, cache.capacity // 4) > cache.capacity:
             waiting, known = self._fitting(waiting), {}

@@ -16,8 +16,9 @@ _LONG = 128
 class PrefixCache:
     """Keys and values for each of `capacity` nodes of a trie, and recurrent states for `slots` of them."""
 
-    def __init__(self, capacity: int, slots: int = 0) -> None:
-        self.capacity, self.slots = capacity, slots
+    def __init__(self, capacity: int, slots: int = 0, most: int = 0) -> None:
+        """Its owner may raise `capacity`, and expects to go no further than `most`."""
+        self.capacity, self.slots, self.most = capacity, slots, most
         self.trie = Trie()
         #: The tokens of finished replies, which the next turn of their episodes will extend.
         self.recent: deque[list[int]] = deque(maxlen=256)
@@ -31,8 +32,8 @@ class PrefixCache:
         """Store a layer's new keys and values, a row for each node, and return those of all nodes."""
         store = self._layers.get(layer, new[:0])
         if len(store) < len(self.trie):
-            # On CPU, memory costs nothing until it is written to.
-            size = self.capacity if new.is_cpu else min(2 * len(self.trie), self.capacity)
+            # On CPU, memory costs nothing until it is written to, but malloc would keep an outgrown store.
+            size = max(self.capacity, self.most) if new.is_cpu else min(2 * len(self.trie), self.capacity)
             store = self._layers[layer] = _grown(store, max(size, len(self.trie) * 9 // 8))
         return store.index_copy_(0, nodes, new)
 

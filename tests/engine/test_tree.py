@@ -94,18 +94,20 @@ def test_the_parts_join_each_token_to_each_of_its_ancestors_once(kernel, samplin
 @pytest.mark.parametrize("window", [None, 200])
 @pytest.mark.parametrize("sampling", [False, True])
 @pytest.mark.parametrize(
-    ("device", "kernel", "dtype", "size"),
+    ("device", "kernel", "dtype", "size", "value_size"),
     [
-        ("cpu", "blocks", torch.float32, 8),
-        pytest.param("cuda", "blocks", torch.float32, 16, marks=tiny.NEEDS_CUDA),
-        pytest.param("cuda", "flash", torch.bfloat16, 8, marks=tiny.NEEDS_CUDA),
-        pytest.param("cuda", "flash", torch.bfloat16, 256, marks=tiny.NEEDS_CUDA),
-        pytest.param("cuda", "cudnn", torch.bfloat16, 128, marks=tiny.NEEDS_CUDA),
+        ("cpu", "blocks", torch.float32, 8, 8),
+        ("cpu", "blocks", torch.float32, 8, 4),  # which the fused kernel does not take
+        ("cpu", "blocks", torch.bfloat16, 8, 8),
+        pytest.param("cuda", "blocks", torch.float32, 16, 16, marks=tiny.NEEDS_CUDA),
+        pytest.param("cuda", "flash", torch.bfloat16, 8, 8, marks=tiny.NEEDS_CUDA),
+        pytest.param("cuda", "flash", torch.bfloat16, 256, 256, marks=tiny.NEEDS_CUDA),
+        pytest.param("cuda", "cudnn", torch.bfloat16, 128, 128, marks=tiny.NEEDS_CUDA),
     ],
     ids=str,
 )
 def test_a_kernel_gives_the_outputs_and_gradients_of_plain_attention(
-    device, kernel, dtype, size, sampling, window
+    device, kernel, dtype, size, value_size, sampling, window
 ):
     for seed in range(3 if device == "cuda" else 1):
         tree = forest(seed, 1300 if device == "cuda" else 300)
@@ -114,8 +116,8 @@ def test_a_kernel_gives_the_outputs_and_gradients_of_plain_attention(
         spans = [(path, 1) for path, _ in spans] if sampling and seed % 2 else spans
         rows, layout = sum(count for _, count in spans), layout_of(tree, spans, torch.device(device), kernel)
         torch.manual_seed(seed)
-        shapes = (6, rows), (2, len(tree.trie)), (2, len(tree.trie))
-        given = [torch.randn(1, *each, size).to(device, dtype).requires_grad_() for each in shapes]
+        shapes = (6, rows, size), (2, len(tree.trie), size), (2, len(tree.trie), value_size)
+        given = [torch.randn(1, *each).to(device, dtype).requires_grad_() for each in shapes]
         query, key, value = (each.float().repeat_interleave(6 // each.shape[1], 1) for each in given)
         hidden = ~visible(spans, len(tree.trie), window).to(device)
         expected = ((query @ key.mT * 0.2).masked_fill(hidden, -torch.inf).softmax(-1) @ value).transpose(

@@ -1,5 +1,8 @@
 """Each fast path against the plain one."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -11,7 +14,7 @@ from tests.core.chat.families import TASK
 from tests.trainers.test_trees import both_gradients, rollouts
 from tracegym.core.settings import SFTSettings
 from tracegym.engine import linear
-from tracegym.engine.linear import cpu_has_bf16
+from tracegym.engine.linear import cpu_has_bf16, product
 from tracegym.engine.sampler.folding import for_sampling
 from tracegym.engine.sampler.model import HFModel
 from tracegym.trainers.network import head
@@ -132,3 +135,20 @@ def test_folding_into_bf16_keeps_an_update_that_is_below_its_last_bit():
         layer.lora_B["default"].weight.fill_(1.0)
         folded = for_sampling(policy.network, torch.bfloat16).model.layers[0].mlp.up_proj
         assert (folded(inputs).float() - 1).mean().item() == pytest.approx(1e-3, rel=0.05)
+
+
+@NEEDS_BF16
+def test_a_product_in_bf16_keeps_an_addend_that_is_below_its_last_bit():
+    """Added to a result that was already rounded, a young LoRA's share would vanish."""
+    torch.manual_seed(0)
+    inputs, weight = torch.rand(200, 64).bfloat16(), torch.rand(96, 64).bfloat16()
+    plus = torch.full((200, 1), 0.01).bfloat16(), torch.ones(96, 1).bfloat16()
+    gain = product(inputs, weight, plus=plus).float() - product(inputs, weight).float()
+    assert gain.mean().item() == pytest.approx(0.01, rel=0.1)
+
+
+@NEEDS_BF16
+def test_torch_held_to_avx2_computes_in_fp32():
+    code = "from tracegym.engine.linear import cpu_has_bf16; print(cpu_has_bf16())"
+    held = os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=held, text=True) == "False\n"

@@ -50,28 +50,31 @@ def _on_intel() -> bool:
 
 
 def leaves_to_torch(weight: Tensor) -> bool:
-    """Whether torch's own product is the faster one, unless the weight is packed and the rows are few."""
-    return not (suits(weight) and _wide()) or (weight.dtype == torch.float32 and _on_intel())
+    """Whether torch's own product is faster for an unpacked weight. It gives bf16 to oneDNN itself."""
+    return weight.dtype != torch.float32 or not (suits(weight) and _wide()) or _on_intel()
 
 
 def product(
     inputs: Tensor, weight: Tensor, bias: Tensor | None = None, plus: tuple[Tensor, Tensor] | None = None
 ) -> Tensor:
-    """inputs · weightᵀ + bias on any device, with no gradient. `plus` adds that of another such pair."""
+    """inputs · weightᵀ + bias on any device, with no gradient. `plus` adds that of another such pair.
+
+    The result is detached, or autograd would take it for a view, and forbid a model to change it in place.
+    """
     result: Tensor
     if leaves_to_torch(weight):
         if plus is None:
-            return nn.functional.linear(inputs, weight, bias)
-        # The large product adds to the small one as it writes its result, which saves a pass over that.
+            return nn.functional.linear(inputs, weight, bias).detach()
+        # The large product adds to the small one as it writes its result, so the sum is rounded only once.
         result = inputs.new_empty(*inputs.shape[:-1], len(weight))
         rows = torch.mm(plus[0], plus[1].t(), out=result.view(-1, len(weight)))
         (rows if bias is None else rows.add_(bias)).addmm_(inputs.reshape(len(rows), -1), weight.t())
     elif plus is None:
         result = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-    else:  # the sum is rounded only once
+    else:
         other = product(*plus).view(*inputs.shape[:-1], -1)
         result = torch.ops.mkldnn._linear_pointwise.binary(inputs, other, weight, bias, "add")
-    return result
+    return result.detach()
 
 
 def packed_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:

@@ -27,7 +27,7 @@ class _FoldedLinear(nn.Module):
                 torch.addmm(weight.float(), up, down, alpha=layer.scaling[adapter]), dtype
             )
         self._product = packed_product(weight, None if self.bias is None else self.bias.to(dtype))
-        unchanged = dtype == self.weight.dtype and not hasattr(layer, "lora_A")
+        unchanged = dtype == self.weight.dtype == torch.float32 and not hasattr(layer, "lora_A")
         self._most_rows = _MANY_ROWS if unchanged and leaves_to_torch(weight) else math.inf
 
     def forward(self, inputs: Tensor) -> Tensor:

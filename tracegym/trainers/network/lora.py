@@ -90,8 +90,8 @@ class _Product(torch.autograd.Function):
         opening = None if gate is None else silu(gate)
         rows = (x if opening is None else opening * x).reshape(len(low), -1)
         of_low, of_x, of_gate = product(gradient, up.t()), None, None
-        of_down = product(of_low.t().contiguous(), rows.t())
-        of_up = product(low.t().contiguous(), gradient.t()).t() * ctx.scale
+        of_down = product(of_low.t(), rows.t())
+        of_up = product(low.t(), gradient.t()).t() * ctx.scale
         del rows
         if any(ctx.needs_input_grad[:2]):
             of_x = product(gradient, ctx.weight.t(), plus=(of_low, down.t())).view(x.shape)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile
 
-_PRODUCTS = ("aten::mm", "aten::bmm", "aten::addmm", "aten::addmm_", "mkldnn::_linear_pointwise")
-_ATTENTION = "aten::_scaled_dot_product_flash_attention_for_cpu"
+_PRODUCTS = ("aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm", "mkldnn::_linear_pointwise")
+_ATTENTION = ("aten::_scaled_dot_product_flash_attention_for_cpu", "aten::_softmax")
 
 
 @dataclass
@@ -27,5 +27,5 @@ def timed_kernels(wanted: bool) -> Iterator[Kernels]:
         yield found
     # The public list of events takes minutes to build.
     events = profiler.profiler.kineto_results.events()
-    kernels = (each for each in events if each.name() in _PRODUCTS or each.name().startswith(_ATTENTION))
+    kernels = (each for each in events if each.name().startswith(_PRODUCTS + _ATTENTION))
     found.seconds = sum(each.duration_ns() for each in kernels) / 1e9

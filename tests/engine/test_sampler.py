@@ -112,7 +112,7 @@ def test_new_weights_answer_as_a_cold_start_does(lora_rank):
 
 
 def test_an_idle_thread_does_not_keep_a_model_that_nobody_holds(monkeypatch):
-    monkeypatch.setattr(scheduler, "_IDLE_SECONDS", 600)
+    monkeypatch.setattr(scheduler, "_IDLE_SECONDS", 20)
     model, before = tiny.model(), set(threading.enumerate())
     tiny.ask(model, [TASK], max_tokens=3)
     [thread] = (each for each in set(threading.enumerate()) - before if each.name == "tracegym-sampler")

@@ -219,3 +219,21 @@ def test_trls_delta_kernels_give_the_same_outputs_and_are_used_only_where_they_t
     layer.device = x.device
     branching.use_delta_kernels(layer, torch.bfloat16)
     assert layer.fused or "Triton" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("groups", [2, 4])
+def test_scores_in_the_thousands_leave_bf16_attention_close_to_fp32(groups):
+    """As in Qwen2, whose queries and keys have large biases."""
+    torch.manual_seed(0)
+    tree, found = forest(0, 300), []
+    given = [torch.randn(1, heads, len(tree.trie), 16).bfloat16() for heads in (4, groups, groups)]
+    given[0][..., 0] = given[1][..., 0] = 90
+    slope = torch.randn(1, len(tree.trie), 4, 16)
+    for dtype in (torch.bfloat16, torch.float32):
+        query, key, value = (each.detach().to(dtype).requires_grad_() for each in given)
+        output = TreeLayout(tree.spans, CPU).attend(0, query, key, value, None, None)
+        assert output.is_contiguous()
+        (output * slope).sum().backward()
+        found.append([output.detach(), query.grad[..., 1:], key.grad, value.grad])
+    for rough, exact in zip(*found, strict=True):
+        assert tiny.relative_error(rough.float(), exact) < 0.03

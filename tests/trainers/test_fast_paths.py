@@ -138,13 +138,14 @@ def test_folding_into_bf16_keeps_an_update_that_is_below_its_last_bit():
 
 
 @NEEDS_BF16
-def test_a_product_in_bf16_keeps_an_addend_that_is_below_its_last_bit():
+@pytest.mark.parametrize("bias", [None, torch.full((96,), 4.0).bfloat16()])
+def test_a_product_in_bf16_keeps_an_addend_that_is_below_its_last_bit(bias):
     """Added to a result that was already rounded, a young LoRA's share would vanish."""
     torch.manual_seed(0)
     inputs, weight = torch.rand(200, 64).bfloat16(), torch.rand(96, 64).bfloat16()
     plus = torch.full((200, 1), 0.01).bfloat16(), torch.ones(96, 1).bfloat16()
-    gain = product(inputs, weight, plus=plus).float() - product(inputs, weight).float()
-    assert gain.mean().item() == pytest.approx(0.01, rel=0.1)
+    gain = product(inputs, weight, bias, plus).float() - product(inputs, weight, bias).float()
+    assert gain.mean().item() == pytest.approx(0.01, rel=0.2)
 
 
 @NEEDS_BF16

@@ -65,10 +65,13 @@ def product(
     if leaves_to_torch(weight):
         if plus is None:
             return nn.functional.linear(inputs, weight, bias).detach()
-        # The large product adds to the small one as it writes its result, so the sum is rounded only once.
+        # The large product adds to the small one as it writes its result. Added to a result that is already
+        # rounded, or to the bias, a small one would vanish.
         result = inputs.new_empty(*inputs.shape[:-1], len(weight))
         rows = torch.mm(plus[0], plus[1].t(), out=result.view(-1, len(weight)))
-        (rows if bias is None else rows.add_(bias)).addmm_(inputs.reshape(len(rows), -1), weight.t())
+        rows.addmm_(inputs.reshape(len(rows), -1), weight.t())
+        if bias is not None:
+            rows += bias
     elif plus is None:
         result = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     else:

@@ -31,9 +31,10 @@ class _FoldedLinear(nn.Module):
         self._most_rows = _MANY_ROWS if unchanged and leaves_to_torch(weight) else math.inf
 
     def forward(self, inputs: Tensor) -> Tensor:
+        inputs = inputs.to(self._dtype)
         if inputs.numel() >= self._most_rows * inputs.shape[-1]:
             return nn.functional.linear(inputs, self.weight, self.bias)
-        return self._product(inputs.to(self._dtype))
+        return self._product(inputs)
 
 
 class _AdaptedLinear(nn.Module):

@@ -68,7 +68,7 @@ class TreeLayout:
         if (key := (window, usual_heads)) not in self._attentions:
             given = self.spans, self._device, window
             if self._kernel == "blocks" or not usual_heads:
-                self._attentions[key] = Blocks(*given, sampling=self.cache is not None)
+                self._attentions[key] = Blocks(*given)
             elif self.cache is None:
                 self._attentions[key] = flash.Parts(flash.for_training(*given, self._kernel == "cudnn"))
             else:

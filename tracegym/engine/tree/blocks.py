@@ -27,14 +27,12 @@ _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.
 class Blocks:
     """Tensors are rearranged once for all blocks: for a small one, that takes as long as its products."""
 
-    def __init__(
-        self, spans: Sequence[Span], device: torch.device, window: int | None, *, sampling: bool = False
-    ) -> None:
-        self.parts, self._sampling = list(_blocks(spans, device, window)), sampling
+    def __init__(self, spans: Sequence[Span], device: torch.device, window: int | None) -> None:
+        self.parts = list(_blocks(spans, device, window))
 
     def forward(self, query: Tensor, known: Tensor, scale: float) -> tuple[Tensor, Tensor | None]:
         (_, heads, size), groups = query.shape, known.shape[1]
-        copies, fused, outputs, normalisers = heads // groups, self._fused(known, size), [], []
+        copies, fused, outputs, normalisers = heads // groups, _fused(known, size), [], []
         for block, own in zip(self.parts, self._split(_stacked(query, groups), copies), strict=True):
             given, mask = (own, *block.gathered(known, size)), block.mask(copies, query.dtype)
             if fused:
@@ -43,33 +41,31 @@ class Blocks:
             else:
                 output = _plain(*given, mask=mask, scale=scale)
             outputs.append(output)
-        return _unstacked(torch.cat(outputs, 2), copies), torch.cat(normalisers, 2) if fused else None
+        whole = _unstacked(torch.cat(outputs, 2), copies).contiguous()
+        return whole, torch.cat(normalisers, 2) if fused else None
 
     def backward(self, *tensors: Any, scale: float) -> tuple[Tensor, Tensor]:
         gradient, query, known, output, normaliser = tensors
         (_, heads, size), groups = query.shape, known.shape[1]
-        copies, fused = heads // groups, self._fused(known, size)
+        copies, fused = heads // groups, _fused(known, size)
         rows = [_stacked(gradient, groups), _stacked(query, groups)]
         rows += [_stacked(output, groups), normaliser] if fused else []
         of_queries, of_known = [], torch.zeros_like(known, dtype=torch.float32)
         pieces = (self._split(each, copies) for each in rows)
         for block, slope, own, *results in zip(self.parts, *pieces, strict=True):
             given, mask = [own, *block.gathered(known, size)], block.mask(copies, query.dtype)
-            backward = _fused_backward if fused else _plain_backward
-            found = backward(slope, *given, *results, mask=mask, scale=scale)
+            if fused:
+                backward = _fused_backward if query.dtype == torch.float32 else _bf16_backward
+                found = backward(slope, *given, *results, mask=mask, scale=scale)
+            else:
+                given = [each.detach().requires_grad_() for each in given]
+                with torch.enable_grad():
+                    again = _plain(*given, mask=mask, scale=scale)
+                found = torch.autograd.grad(again, given, slope)
             of_queries.append(found[0])
             seen = torch.cat([each[0].transpose(0, 1) for each in found[1:]], 2)
             of_known.index_add_(0, block.nodes, seen.float())
         return _unstacked(torch.cat(of_queries, 2), copies), of_known.to(known.dtype)
-
-    def _fused(self, known: Tensor, size: int) -> bool:
-        """Whether to use the CPU's kernel, which needs keys and values of one size.
-
-        In bf16, plain products are about three times as fast. But they are compiled for each new shape, and
-        the sampler's blocks are too small to repay that.
-        """
-        worth_it = self._sampling or known.dtype == torch.float32
-        return known.is_cpu and known.shape[2] == 2 * size and worth_it
 
     def _split(self, stacked: Tensor, copies: int) -> Sequence[Tensor]:
         return stacked.tensor_split([block.rows.start * copies for block in self.parts[1:]], 2)
@@ -137,6 +133,11 @@ def _blocks(spans: Sequence[Span], device: torch.device, window: int | None) -> 
     yield Block(slice(first, first + queries), pieces, shared, device, window)
 
 
+def _fused(known: Tensor, size: int) -> bool:
+    """Whether the CPU's kernel takes them, which needs keys and values of one size."""
+    return known.is_cpu and known.shape[2] == 2 * size
+
+
 def _fused_backward(*tensors: Tensor, mask: Tensor | None, scale: float) -> Sequence[Tensor]:
     """The kernel gives each thread whole heads, and a small model has too few of them to go round.
 
@@ -164,35 +165,35 @@ def _fused_backward(*tensors: Tensor, mask: Tensor | None, scale: float) -> Sequ
     return of_query.sum(0, keepdim=True), *whole
 
 
-def _plain(*given: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    query, key, value = given
-    if not query.is_cuda:
-        return _shares(query[0] * scale, key[0].contiguous(), mask).bmm(value[0].contiguous())[None]
-    # Nearly every block has a new shape, and cuDNN would build and keep a graph for each.
-    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        return scaled_dot_product_attention(query, key, value, mask, scale=scale)
+def _bf16_backward(*tensors: Tensor, mask: Tensor | None, scale: float) -> Sequence[Tensor]:
+    """In plain products, which take a third of the fused kernel's time in bf16.
 
-
-def _plain_backward(gradient: Tensor, *given: Tensor, mask: Tensor | None, scale: float) -> Sequence[Tensor]:
-    if not gradient.is_cpu:
-        leaves = [each.detach().requires_grad_() for each in given]
-        with torch.enable_grad():
-            again = _plain(*leaves, mask=mask, scale=scale)
-        return torch.autograd.grad(again, leaves, gradient)
-    slope, key, value = (each[0].contiguous() for each in (gradient, *given[1:]))
-    shares = _shares(query := given[0][0] * scale, key, mask)
-    of_scores = slope.bmm(value.mT)
+    Some models' scores run into the thousands, where bf16 has steps of 8. So the normaliser is taken off as
+    the product is written, before the rounding. The softmax makes up for the normaliser's own rounding.
+    """
+    gradient, query, key, value, _, normaliser = (each[0] for each in tensors)
+    key, value, shift = (
+        key.contiguous(),
+        value.contiguous(),
+        normaliser.to(query.dtype).contiguous()[..., None],
+    )
+    shares = (query.new_zeros(key.shape[1]) if mask is None else mask) - shift
+    # In place, since fresh memory of this size costs as much as the work.
+    torch.softmax(shares.baddbmm_(query, key.mT, alpha=scale), -1, out=shares)
+    of_scores = gradient.bmm(value.mT)
     torch.ops.aten._softmax_backward_data.out(of_scores, shares, -1, shares.dtype, grad_input=of_scores)
-    found = of_scores.bmm(key).mul_(scale), of_scores.mT.bmm(query), shares.mT.bmm(slope)
+    found = of_scores.bmm(key).mul_(scale), of_scores.mT.bmm(query).mul_(scale), shares.mT.bmm(gradient)
     return [each[None] for each in found]
 
 
-def _shares(query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor:
-    """The softmax of the scores. On CPU it overwrites them, since fresh memory costs as much as the work."""
-    scores = query.bmm(key.mT)
-    if mask is not None:
-        scores += mask
-    return torch.softmax(scores, -1, out=scores if scores.is_cpu else None)
+def _plain(*given: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    query, key, value = given
+    if not query.is_cuda:
+        scores = query @ key.mT * scale
+        return (scores if mask is None else scores + mask).softmax(-1) @ value
+    # Nearly every block has a new shape, and cuDNN would build and keep a graph for each.
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return scaled_dot_product_attention(query, key, value, mask, scale=scale)
 
 
 def _cost(queries: int, keys: int) -> int:

@@ -172,11 +172,8 @@ def _bf16_backward(*tensors: Tensor, mask: Tensor | None, scale: float) -> Seque
     the product is written, before the rounding. The softmax makes up for the normaliser's own rounding.
     """
     gradient, query, key, value, _, normaliser = (each[0] for each in tensors)
-    key, value, shift = (
-        key.contiguous(),
-        value.contiguous(),
-        normaliser.to(query.dtype).contiguous()[..., None],
-    )
+    key, value = key.contiguous(), value.contiguous()
+    shift = normaliser.to(query.dtype).contiguous()[..., None]
     shares = (query.new_zeros(key.shape[1]) if mask is None else mask) - shift
     # In place, since fresh memory of this size costs as much as the work.
     torch.softmax(shares.baddbmm_(query, key.mT, alpha=scale), -1, out=shares)

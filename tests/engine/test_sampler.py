@@ -19,7 +19,7 @@ from tracegym import InfraError, InputError, LimitError, Request, Sampling
 from tracegym.core.settings import SFTSettings
 from tracegym.engine import resources
 from tracegym.engine.sampler import scheduler, tree_decoder
-from tracegym.engine.sampler.generation import Draw, SamplingRule, choose
+from tracegym.engine.sampler.generation import Draw, Generation, SamplingRule, choose
 from tracegym.engine.sampler.model import HFModel
 from tracegym.engine.tree.trie import shared_length
 from tracegym.trainers.policy import Policy
@@ -189,6 +189,18 @@ def test_a_cancelled_request_leaves_the_batch():
 
     asyncio.run(cancel_then_ask())
     assert passes[-2:] == [1, 1]
+
+
+def test_a_request_that_is_cancelled_while_sampling_is_held_gets_no_pass():
+    model = tiny.model(drafting=False)
+    dropped, kept = (Generation([1, token], 1, lambda _: False) for token in (2, 3))
+    with model._scheduler.held():
+        model._scheduler.submit(dropped)
+        time.sleep(0.1)  # for the thread to wake and wait
+        dropped.done.cancel()
+        model._scheduler.submit(kept)
+    kept.done.result(30)
+    assert (len(dropped.completion), len(kept.completion)) == (0, 1)
 
 
 def test_longrope_is_held_to_the_length_at_which_its_rotations_change():

@@ -93,7 +93,8 @@ def test_a_client_that_hangs_up_frees_its_place_in_the_batch(start, monkeypatch,
             line.sendall(f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
             until(lambda: replies and replies[-1].active and replies[-1].completion)
         until(lambda: not model._scheduler._queue.active())
-    lengths = [len(each.completion) for each in replies]
+    with model._scheduler.held():  # the pass that was under way has ended
+        lengths = [len(each.completion) for each in replies]
     served.chat(user("Next"), max_tokens=20)
     assert [len(each.completion) for each in replies] == [*lengths, 20]
     assert [run.task.prompt for run in served.runs()] == ["Next"]

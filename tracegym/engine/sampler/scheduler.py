@@ -34,18 +34,16 @@ class Scheduler:
         self._make_decoder, self._on_cpu = make_decoder, on_cpu
         self.cores = Cores(in_use=on_cpu)
         self._decoder: Decoder | None = None
-        self._queue = _Queue(self._advance)
+        self._clock = _Clock()
+        self._queue = _Queue(self._advance, self._clock)
         #: How many requests a pass may take, and whether one has failed by itself since that was set.
         self._limit: int | None = None
         self._blamed = False
         self._weights = threading.RLock()
-        self._pass_seconds = 0.0
-        #: The seconds for which sampling was held, and when a hold began.
-        self._held: tuple[float, float | None] = 0.0, None
 
     @property
     def busy_seconds(self) -> float:
-        return self._pass_seconds + self._queue.agent_seconds
+        return self._queue.busy_seconds
 
     def submit(self, generation: Generation) -> None:
         self._queue.add(generation)
@@ -53,18 +51,11 @@ class Scheduler:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Keep sampling off the device, and keep its cache."""
-        with self._weights:
-            total, since = self._held
-            self._held = total, since or time.monotonic()
-            try:
-                yield
-            finally:
-                if since is None:
-                    self._held = self.held_seconds(), None
+        with self._weights, self._clock.stopped():
+            yield
 
     def held_seconds(self) -> float:
-        total, since = self._held
-        return total + (time.monotonic() - since if since else 0)
+        return self._clock.stopped_seconds()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -90,10 +81,10 @@ class Scheduler:
 
         After a failed pass the batch is halved, so that a request that cannot be served fails alone.
         """
-        if not (batch := self._queue.active()[: self._limit]):
-            return 0
-        failure, started = None, time.monotonic() - self.held_seconds()
-        with self._weights:
+        failure = None
+        with self._weights:  # requests may come and go during the wait for them
+            if not (batch := self._queue.active()[: self._limit]):
+                return 0
             for generation in batch:
                 if not generation.completion:
                     generation.policy_version = self.policy_version
@@ -120,8 +111,32 @@ class Scheduler:
                 generation.on_pass()
         if not self._queue.active():
             self._limit, self._blamed = None, False
-        self._pass_seconds += time.monotonic() - self.held_seconds() - started
         return _AGENT_SECONDS * sum(not generation.active for generation in batch) if self._on_cpu else 0
+
+
+class _Clock:
+    """Stands still while sampling is held."""
+
+    def __init__(self) -> None:
+        #: The seconds of all stops that have ended, and when the present one began.
+        self._stops: tuple[float, float | None] = 0.0, None
+
+    def now(self) -> float:
+        return time.monotonic() - self.stopped_seconds()
+
+    def stopped_seconds(self) -> float:
+        total, since = self._stops
+        return total + (time.monotonic() - since if since else 0)
+
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        total, since = self._stops
+        self._stops = total, since or time.monotonic()
+        try:
+            yield
+        finally:
+            if since is None:
+                self._stops = self.stopped_seconds(), None
 
 
 class _Queue:
@@ -130,10 +145,10 @@ class _Queue:
     An idle thread keeps no model alive, or a pipeline would load its next one beside the last one's cache.
     """
 
-    def __init__(self, advance: Callable[[], float]) -> None:
-        self._advance = weakref.WeakMethod(advance)
-        #: For how long it has stood aside.
-        self.agent_seconds = 0.0
+    def __init__(self, advance: Callable[[], float], clock: _Clock) -> None:
+        self._advance, self._clock = weakref.WeakMethod(advance), clock
+        #: Of its passes, and of standing aside for the agents.
+        self.busy_seconds = 0.0
         self._waiting: list[Generation] = []
         self._arrival = threading.Condition()
         self._running = False
@@ -154,10 +169,11 @@ class _Queue:
 
     def _serve(self) -> None:
         while self._has_work() and (advance := self._advance()):
-            pause, started = advance(), time.monotonic()
+            started = self._clock.now()
+            pause = advance()
             del advance
             _let_agents_run(pause)
-            self.agent_seconds += time.monotonic() - started
+            self.busy_seconds += self._clock.now() - started
 
     def _has_work(self) -> bool:
         # Not a daemon, since torch aborts if Python exits during a pass; so it must not idle at exit.

@@ -27,7 +27,7 @@ NEEDS_BF16 = pytest.mark.skipif(not cpu_has_bf16(), reason="needs a processor wi
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_logits_in_chunks_give_the_same_gradient(lora_rank, monkeypatch):
-    monkeypatch.setitem(head.CHUNK_BYTES, "cpu", 4 * 610 * 7)
+    monkeypatch.setattr(head, "_CPU_ROWS", 7)
     assert tiny.relative_error(*both_gradients("llama", "cpu", rollouts("rewritten"), lora_rank)) < 1e-4
 
 
@@ -54,7 +54,7 @@ def test_the_samplers_layers_give_the_trainers_outputs_for_few_rows_and_many(row
 
 
 def test_logits_are_computed_only_where_there_is_a_loss_and_a_chunk_at_a_time(monkeypatch):
-    monkeypatch.setitem(head.CHUNK_BYTES, "cpu", 4 * 610 * 7)
+    monkeypatch.setattr(head, "_CPU_ROWS", 7)
     policy, rows = Policy(tiny.model("qwen2"), SFTSettings(lora_rank=0)), []
     policy.network.lm_head.register_forward_hook(lambda _, __, logits: rows.append(len(logits)))
     [tree] = policy.pack(rollouts("appended", system=200))
@@ -85,12 +85,33 @@ def test_more_than_the_usual_memory_is_taken_only_behind_a_long_prompt():
     assert sizes(1500) == [3100]
 
 
-@pytest.mark.parametrize("lora_rank", [0, 4])
-def test_on_cpu_the_references_logits_stay_in_fp32(lora_rank):
-    policy, types = Policy(tiny.model(), SFTSettings(lora_rank=lora_rank), torch.bfloat16), set()
+def test_on_cpu_the_logits_of_a_head_that_is_trained_stay_in_fp32():
+    policy, types = Policy(tiny.model(), SFTSettings(lora_rank=0), torch.bfloat16), set()
     policy.network.lm_head.register_forward_hook(lambda _, __, logits: types.add(logits.dtype))
     policy.reference_logprobs(policy.pack(rollouts("appended"))[0], 1.0)
     assert types == {torch.float32}
+
+
+def test_in_bf16_a_new_lora_gives_exactly_its_references_logprobs():
+    policy = Policy(tiny.model(), SFTSettings(lora_rank=4), torch.bfloat16)
+    [tree] = policy.pack(rollouts("appended"))
+    assert torch.equal(policy.logprobs(tree, 0.7), policy.reference_logprobs(tree, 0.7))
+
+
+@pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_frozen_head_in_bf16_does_not_round_large_logits(bias, device):
+    torch.manual_seed(0)
+    layer, hidden = torch.nn.Linear(16, 50, bias=bias).requires_grad_(False), torch.randn(200, 16)
+    layer.weight[:, 0], hidden[:, 0] = 1, 100  # where bf16 has steps of a half
+    layer, hidden = layer.to(device, torch.bfloat16), hidden.to(device, torch.bfloat16).requires_grad_()
+    rows, tokens = torch.arange(300, device=device) % 200, torch.randint(50, [300], device=device)
+    targets = head.Targets(rows, tokens, [None] * 200, 0.7)
+    found = head.chunked_logprobs(hidden, layer, targets)
+    expected = targets.pick(layer.float()(hidden.float()))
+    assert (found - expected).abs().max() < 0.03
+    slopes = (torch.autograd.grad(each.sum(), hidden)[0].float() for each in (found, expected))
+    assert tiny.relative_error(*slopes) < 0.02
 
 
 def gradient_of(policy, tree):

@@ -50,8 +50,8 @@ def _on_intel() -> bool:
 
 
 def leaves_to_torch(weight: Tensor) -> bool:
-    """Whether torch's own product is faster for an unpacked weight. It gives bf16 to oneDNN itself."""
-    return weight.dtype != torch.float32 or not (suits(weight) and _wide()) or _on_intel()
+    """Whether torch's own product is faster for an unpacked weight in fp32."""
+    return not (suits(weight) and _wide()) or _on_intel()
 
 
 def product(
@@ -62,7 +62,7 @@ def product(
     The result is detached, or autograd would take it for a view, and forbid a model to change it in place.
     """
     result: Tensor
-    if leaves_to_torch(weight):
+    if weight.dtype != torch.float32 or leaves_to_torch(weight):  # torch gives bf16 to oneDNN itself
         if plus is None:
             return nn.functional.linear(inputs, weight, bias).detach()
         # The large product adds to the small one as it writes its result. Added to a result that is already

@@ -14,7 +14,7 @@ from tracegym.engine.tree.spans import Span, shared_depth
 
 MAX_QUERIES = {"cpu": 256, "gpu": 512}
 #: A long span is cut into pieces of this many, since a block also computes the pairs that it hides.
-_PIECE = {"cpu": 64, "gpu": 512}
+_PIECE = {"cpu": 128, "gpu": 512}
 #: What one more block costs, in query-key pairs.
 _CALL_COST = {"cpu": 1_500, "gpu": 500_000}
 #: The CPU's fused backward pass gains nothing from being cut into pieces of fewer keys.

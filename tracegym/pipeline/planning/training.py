@@ -11,7 +11,7 @@ from tracegym.engine.tree.chunks import SLAB_TOKENS
 from tracegym.pipeline.planning.devices import Device
 from tracegym.pipeline.planning.shape import Layer, Shape
 from tracegym.trainers.network import budget
-from tracegym.trainers.network.head import CHUNK_BYTES
+from tracegym.trainers.network.head import chunk_rows
 
 #: Bytes for a weight in NF4: four bits, a byte of scale for every 64, and a float for every 256 of those.
 _NF4 = 1 / 2 + 1 / 64 + 4 / (64 * 256)
@@ -84,7 +84,9 @@ class Pass:
         shape, logits = self.shape, 4 * self.nodes * self.shape.vocabulary
         rows = self.nodes * shape.hidden * (4 + 2 * self.held)
         if shape.plain_head:
-            logits = min(logits, CHUNK_BYTES[self._kind])
+            logits = min(
+                logits, 4 * shape.vocabulary * chunk_rows(shape.vocabulary, on_cpu=self.device == "cpu")
+            )
         if self.lora_rank and shape.plain_head:
             return rows + 2 * logits + 8 * self.nodes * shape.hidden
         return rows + 3 * logits + (0 if self.lora_rank else 4 * shape.vocabulary * shape.hidden)

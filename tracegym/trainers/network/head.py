@@ -11,7 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from tracegym.engine.constraints import tempered
 from tracegym.engine.linear import FastLinear, product
 
-CHUNK_BYTES = {"cpu": 96 << 20, "gpu": 512 << 20}
+#: Enough to pay for reading the weights. glibc maps a larger chunk anew each time, at a fault for each page.
+_CPU_ROWS = 128
+_GPU_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,17 @@ class Targets:
         return torch.log_softmax(self.tempered(logits), -1)[self.rows, self.tokens]
 
 
+def chunk_rows(vocabulary: int, *, on_cpu: bool) -> int:
+    return _CPU_ROWS if on_cpu else max(1, _GPU_BYTES // (4 * vocabulary))
+
+
 def chunked_logprobs(hidden: Tensor, head: nn.Linear, targets: Targets) -> Tensor:
     """`hidden` has one row for each of the targets' masks."""
-    size = max(1, CHUNK_BYTES["cpu" if hidden.is_cpu else "gpu"] // (4 * head.out_features))
-    if torch.is_grad_enabled() and not any(each.requires_grad for each in head.parameters()):
-        found: Tensor = _FrozenHead.apply(hidden.to(head.weight.dtype), head, targets, size)  # type: ignore[no-untyped-call]
+    size = chunk_rows(head.out_features, on_cpu=hidden.is_cpu)
+    if not any(each.requires_grad for each in head.parameters()):
+        weight, bias = (head.frozen() if isinstance(head, FastLinear) else None) or (head.weight, head.bias)
+        with torch.autocast("cpu", enabled=False):
+            found: Tensor = _FrozenHead.apply(hidden.to(weight.dtype), weight, bias, targets, size)  # type: ignore[no-untyped-call]
         return found
     found = hidden.new_zeros(len(targets.tokens), dtype=torch.float32)
     for part, places, chunk in targets.chunks(size):
@@ -61,30 +69,43 @@ class _FrozenHead(torch.autograd.Function):
     """∂ log p(t) / ∂h = (W[t] - Σ p(v) W[v]) / T, so the logits need be neither kept nor computed again."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: nn.Linear, targets: Targets, size: int) -> Tensor:
-        # On CPU the logits stay in fp32, as the sampler's do. Only the slope may take a rougher product.
-        weight, bias = head.weight, head.bias
-        rough = frozen[0] if isinstance(head, FastLinear) and (frozen := head.frozen()) else weight
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, size: int
+    ) -> Tensor:
         found = hidden.new_empty(len(targets.tokens), dtype=torch.float32)
-        slopes = found.new_empty(len(found), hidden.shape[1])
+        slopes = found.new_zeros(len(found), hidden.shape[1])
         for part, places, chunk in targets.chunks(size):
-            with torch.autocast("cpu", enabled=False):
-                logits = chunk.tempered(product(hidden[part], weight, bias))
+            logits = chunk.tempered(_centred_logits(hidden[part], weight, bias, chunk))
             peaks, likeliest = logits.max(-1, keepdim=True)
             picked = logits.sub_(peaks)[chunk.rows, chunk.tokens]
             # The likeliest token is kept out of the sum, or rounding would swamp the slope of a sure one.
             others = logits.exp_().scatter_(1, likeliest, 0.0)
-            rest, top = others.sum(-1, keepdim=True), rough[likeliest[:, 0]].float()
-            away = (product(others.to(rough.dtype), rough.t()) - rest * top) / (1 + rest)
+            rest = others.sum(-1, keepdim=True)
             found[places] = picked - rest.log1p()[chunk.rows, 0]
-            slopes[places] = rough[chunk.tokens] - top[chunk.rows] - away[chunk.rows]
+            if ctx.needs_input_grad[0]:
+                top = weight[likeliest[:, 0]].float()
+                away = (product(others.to(weight.dtype), weight.t()) - rest * top) / (1 + rest)
+                slopes[places] = weight[chunk.tokens] - top[chunk.rows] - away[chunk.rows]
         ctx.slopes, ctx.rows, ctx.shape = slopes / targets.temperature, targets.rows, hidden.shape
         return found
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         each = gradient[:, None] * ctx.slopes
-        return each.new_zeros(ctx.shape).index_add_(0, ctx.rows, each), None, None, None
+        return each.new_zeros(ctx.shape).index_add_(0, ctx.rows, each), None, None, None, None
+
+
+def _centred_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets) -> Tensor:
+    """Logits run past 30, where bf16 has steps of a quarter. So there a target's is taken off each row first.
+
+    That changes no probability, and the product takes it off before it rounds.
+    """
+    if weight.dtype == torch.float32:
+        return product(hidden, weight, bias)
+    own = torch.linalg.vecdot(hidden[targets.rows], weight[targets.tokens]).to(hidden.dtype)
+    centres = own.new_full([len(hidden)], -torch.inf).scatter_reduce_(0, targets.rows, own, "amax")
+    logits = torch.addmm(-centres[:, None], hidden, weight.t())
+    return logits if bias is None else logits.add_(bias)
 
 
 @torch.no_grad()

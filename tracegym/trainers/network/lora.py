@@ -96,5 +96,6 @@ class _Product(torch.autograd.Function):
         if any(ctx.needs_input_grad[:2]):
             of_x = product(gradient, ctx.weight.t(), plus=(of_low, down.t())).view(x.shape)
             if opening is not None:
-                of_x, of_gate = opening.mul_(of_x), torch.ops.aten.silu_backward(of_x.mul_(x), gate)
+                of_x, of_gate = opening.mul_(of_x), of_x.mul_(x)
+                torch.ops.aten.silu_backward.grad_input(of_gate, gate, grad_input=of_gate)
         return of_x, of_gate, of_down, of_up, None, None, None

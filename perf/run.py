@@ -25,7 +25,7 @@ from tracegym import InputError, TracegymError
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
 @click.option("--repeats", type=click.IntRange(1, 100), default=Bench.repeats, show_default=True)
 @click.option("--scale", type=click.FloatRange(0.001, 1), default=1.0, help="A share of each row's size.")
-@click.option("--checkpoint", type=click.Path(path_type=Path), help="The folder `sft` of a demo's output.")
+@click.option("--checkpoint", type=click.Path(path_type=Path), help="A model after SFT on the demo's tasks.")
 @click.option("--model", default=Recipe().model, show_default=True, help="The base model.")
 @click.option("--batching", type=click.Choice(BATCHINGS), help="The peer's. Left out: the fastest.")
 @click.option("--generation", type=click.Choice(GENERATIONS), help="The peer's. Left out: the fastest.")
@@ -45,7 +45,7 @@ def main(
 ) -> None:
     """Time tracegym beside TRL. With no ROW, all but the large ones are run."""
     if checkpoint and not (checkpoint / "config.json").is_file():
-        raise click.UsageError(f"{checkpoint} holds no model. Give the folder `sft` of a demo's output.")
+        raise click.UsageError(f"{checkpoint} holds no model. Give one that SFT wrote, or leave it out.")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     # TRL refuses to run in sight of several GPUs.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]

@@ -105,7 +105,7 @@ class Estimate:
         else:
             folded = 0 if settings.qlora else sampling.folded_bytes(shape, self.device, trainer.compute)
             weights = trainer.weights + folded + (trainer.casts if settings.lora_rank else 0)
-            free = trainer.room - weights - trainer.optimiser - overhead(self.device, 0)
+            free = trainer.room - weights - trainer.optimiser - overhead(self.device)
             itemsize = trainer.compute if folded and shape.branches else trainer.held
             parts = sampling.in_process(shape, self.device, itemsize, tokens, at_once, free)
             parts |= {"weights": weights, "optimiser": trainer.optimiser}
@@ -120,7 +120,7 @@ class Estimate:
             return
         itemsize = 2 if self.device.kind == "cuda" and self.device.bf16 else 4
         weights = itemsize * shape.parameters + sampling.folded_bytes(shape, self.device, 4)
-        free = self.device.memory - weights - overhead(self.device, 0)
+        free = self.device.memory - weights - overhead(self.device)
         parts = sampling.in_process(shape, self.device, itemsize, tokens, episodes.concurrency, free)
         yield self._need(stage, tokens, self.device.memory, parts | {"weights": weights})
 
@@ -164,7 +164,8 @@ class Estimate:
         return self.device.memory // (1 if self.device.kind == "cuda" else settings.gpus)
 
     def _need(self, stage: Any, tokens: int, room: int, parts: dict[str, Any], devices: int = 1) -> Need:
-        parts["overhead"] = overhead(self.device, sum(parts.get(name, 0) for name in PARTS))
+        tensors = sum(parts.get(name, 0) for name in PARTS)
+        parts["overhead"] = overhead(self.device, tensors, parts.get("activations", 0))
         place: Any = "gpu" if self.device.kind == "cuda" else "host"
         return Need(stage=stage, place=place, devices=devices, tokens=tokens, available=room, **parts)
 

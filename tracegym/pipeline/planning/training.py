@@ -19,6 +19,8 @@ _NF4 = 1 / 2 + 1 / 64 + 4 / (64 * 256)
 PROCESS_BYTES = 700_000_000
 #: Allowances for CUDA's context and kernels, and for the share of tensors that its allocator wastes.
 _CUDA_BYTES, _WASTE = 1_000_000_000, 0.05
+#: On CPU, glibc's heap is left with holes between the activations, of about this share of their size.
+_HOLES = 0.5
 
 
 @dataclass(frozen=True)
@@ -119,8 +121,10 @@ class Pass:
         return "cpu" if self.device == "cpu" else "gpu"
 
 
-def overhead(device: Device, tensors: int) -> int:
-    return _CUDA_BYTES + int(_WASTE * tensors) if device.kind == "cuda" else PROCESS_BYTES
+def overhead(device: Device, tensors: int = 0, activations: int = 0) -> int:
+    if device.kind == "cuda":
+        return _CUDA_BYTES + int(_WASTE * tensors)
+    return PROCESS_BYTES + int(_HOLES * activations) * (device.kind == "cpu")
 
 
 @dataclass(frozen=True)
@@ -217,7 +221,7 @@ class Trainer:
 
     def _kept_tokens(self, prompt: int) -> int:
         shape, device = self.shape, self.device
-        free = max(self.room - self.weights - overhead(device, 0), 0)
+        free = max(self.room - self.weights - overhead(device), 0)
         trained = 4 * self.trained // self.shards
         memory = budget.Memory(device.kind == "cuda", device.memory, free, self.weights, trained)
         activations = budget.Activations(

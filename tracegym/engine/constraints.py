@@ -50,7 +50,7 @@ class Constraints:
 
 def tempered(logits: Tensor, temperature: float, masks: Sequence[bytes | None]) -> Tensor:
     """Rows of logits as they are sampled from. A row's mask has one bit for each token that is allowed."""
-    logits = logits.float() if temperature == 1 else logits.float() / temperature
+    logits = logits if temperature == 1 else logits / temperature
     if not (width := max(len(mask or b"") for mask in masks)):
         return logits
     packed = bytearray(b"".join(mask or b"\xff" * width for mask in masks))

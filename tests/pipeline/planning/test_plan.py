@@ -16,7 +16,7 @@ from tracegym.core.settings import TrainSettings
 from tracegym.pipeline.planning import devices
 from tracegym.pipeline.planning.remedies import changed
 from tracegym.pipeline.planning.shape import read_shape
-from tracegym.pipeline.planning.training import Trainer
+from tracegym.pipeline.planning.training import PROCESS_BYTES, Trainer
 from tracegym.pipeline.recipe.settings import Recipe
 
 PARAMETERS, GB = 8_190_735_360, 10**9
@@ -170,6 +170,7 @@ def test_without_a_card_it_plans_for_this_machines_free_memory(recipe, monkeypat
     result = tracegym.plan(given := recipe(context=1024, sft={"max_length": 1024}))
     assert {(each.place, each.available) for each in result.stages} == {("host", 8 * GB)}
     assert stage(result, "sft").weights >= 4 * PARAMETERS
+    assert stage(result, "sft").overhead == PROCESS_BYTES + stage(result, "sft").activations // 2
     [remedy] = result.remedies
     assert (remedy.changes, remedy.gpus, tracegym.plan(given, remedy.gpu).fits) == ({}, 1, True)
 

@@ -170,7 +170,7 @@ def test_the_estimate_changes_no_weight_gradient_or_random_state():
     states = torch.get_rng_state(), random.getstate()
     _, report = preparation.prepare_dataset(policy, map(recording, range(8)), SFTSettings())
     assert report.estimated_seconds > 0
-    assert policy.tokens_computed <= 512
+    assert policy.tokens_computed <= 128
     assert all(map(torch.equal, weights, policy.network.parameters()))
     assert all(each.grad is None for each in policy.parameters())
     assert torch.equal(states[0], torch.get_rng_state())

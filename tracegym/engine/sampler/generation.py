@@ -59,7 +59,8 @@ def _choose(logits: Tensor, rule: SamplingRule, draws: Sequence[Draw]) -> list[C
     numbers = [row for row, _ in distinct] + [distinct[draw.row, draw.mask] for draw in draws]
     sources, rows = torch.tensor(numbers, device=logits.device).split([len(distinct), len(draws)])
     masks = [mask for _, mask in distinct]
-    logprobs = tempered(logits.index_select(0, sources), rule.temperature or 1, masks).log_softmax(-1)
+    logits = logits.index_select(0, sources).float()
+    logprobs = tempered(logits, rule.temperature or 1, masks).log_softmax(-1)
     if rule.temperature:
         points = logits.new_tensor([[draw.point] for draw in draws], dtype=torch.float64)
         chances, order = _likeliest(logprobs.exp(), rule)

@@ -39,7 +39,7 @@ class Targets:
         return tempered(logits, self.temperature, self.masks)
 
     def pick(self, logits: Tensor) -> Tensor:
-        return torch.log_softmax(self.tempered(logits), -1)[self.rows, self.tokens]
+        return torch.log_softmax(self.tempered(logits.float()), -1)[self.rows, self.tokens]
 
 
 def chunk_rows(vocabulary: int, *, on_cpu: bool) -> int:
@@ -61,7 +61,7 @@ def chunked_logprobs(hidden: Tensor, head: nn.Linear, targets: Targets) -> Tenso
 
 
 def _pick(head: nn.Linear, hidden: Tensor, targets: Targets) -> Tensor:
-    with torch.autocast("cpu", enabled=False):  # on CPU the logits stay in fp32, as the sampler's do
+    with torch.autocast("cpu", enabled=False):  # these are not centred, so on CPU they stay in fp32
         return targets.pick(head(hidden.to(head.weight.dtype)))
 
 
@@ -80,11 +80,11 @@ class _FrozenHead(torch.autograd.Function):
             picked = logits.sub_(peaks)[chunk.rows, chunk.tokens]
             # The likeliest token is kept out of the sum, or rounding would swamp the slope of a sure one.
             others = logits.exp_().scatter_(1, likeliest, 0.0)
-            rest = others.sum(-1, keepdim=True)
+            rest = others.sum(-1, keepdim=True).float()
             found[places] = picked - rest.log1p()[chunk.rows, 0]
             if ctx.needs_input_grad[0]:
                 top = weight[likeliest[:, 0]].float()
-                away = (product(others.to(weight.dtype), weight.t()) - rest * top) / (1 + rest)
+                away = (product(others, weight.t()) - rest * top) / (1 + rest)
                 slopes[places] = weight[chunk.tokens] - top[chunk.rows] - away[chunk.rows]
         ctx.slopes, ctx.rows, ctx.shape = slopes / targets.temperature, targets.rows, hidden.shape
         return found
@@ -102,9 +102,9 @@ def _centred_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets
     """
     if weight.dtype == torch.float32:
         return product(hidden, weight, bias)
-    own = torch.linalg.vecdot(hidden[targets.rows], weight[targets.tokens]).to(hidden.dtype)
+    own = torch.linalg.vecdot(hidden[targets.rows], weight[targets.tokens]).float()
     centres = own.new_full([len(hidden)], -torch.inf).scatter_reduce_(0, targets.rows, own, "amax")
-    logits = torch.addmm(-centres[:, None], hidden, weight.t())
+    logits = torch.addmm(-centres[:, None].to(hidden.dtype), hidden, weight.t())
     return logits if bias is None else logits.add_(bias)
 
 

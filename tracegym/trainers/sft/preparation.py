@@ -22,7 +22,7 @@ from tracegym.trainers.trees import Example, Tree
 _SAMPLED_BATCHES = 25
 #: A shorter run would feel the cost of timing a whole batch, so only this many tokens are timed.
 _LONG_RUN_UPDATES = 50
-_FEW_TOKENS = 256
+_FEW_TOKENS = 64
 
 
 def prepare_dataset(
@@ -105,7 +105,8 @@ def _seconds_for_an_update(policy: Policy, examples: Examples, settings: SFTSett
     # Dropout is off, so the passes draw no random number.
     with policy.model.updating():
         try:
-            _time(policy, timed)  # the first pass also sets up kernels and memory, and takes twice as long
+            if whole or policy.network.device.type != "cpu":
+                _time(policy, timed)  # the first pass also sets up kernels and memory
             seconds = _time(policy, timed)
         finally:
             policy.clear_gradient()

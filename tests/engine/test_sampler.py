@@ -118,10 +118,11 @@ def test_an_idle_thread_does_not_keep_a_model_that_nobody_holds(monkeypatch):
     [thread] = (each for each in set(threading.enumerate()) - before if each.name == "tracegym-sampler")
     cache = weakref.ref(model._scheduler._decoder._cache)
     del model
-    for _ in range(20):  # the last pass may not have returned yet
+    for _ in range(100):  # the last pass may not have returned yet
         gc.collect()
         if cache() is None:
             break
+        time.sleep(0.05)
     assert cache() is None and thread.is_alive()
 
 

@@ -85,9 +85,10 @@ def test_more_than_the_usual_memory_is_taken_only_behind_a_long_prompt():
     assert sizes(1500) == [3100]
 
 
-def test_on_cpu_the_logits_of_a_head_that_is_trained_stay_in_fp32():
+def test_on_cpu_the_reference_of_full_weights_has_logits_in_fp32():
     policy, types = Policy(tiny.model(), SFTSettings(lora_rank=0), torch.bfloat16), set()
     policy.network.lm_head.register_forward_hook(lambda _, __, logits: types.add(logits.dtype))
+    policy.fix_reference()  # the copy has the hook too
     policy.reference_logprobs(policy.pack(rollouts("appended"))[0], 1.0)
     assert types == {torch.float32}
 
@@ -107,7 +108,7 @@ def test_a_frozen_head_in_bf16_does_not_round_large_logits(bias, device):
     layer, hidden = layer.to(device, torch.bfloat16), hidden.to(device, torch.bfloat16).requires_grad_()
     rows, tokens = torch.arange(300, device=device) % 200, torch.randint(50, [300], device=device)
     targets = head.Targets(rows, tokens, [None] * 200, 0.7)
-    found = head.chunked_logprobs(hidden, layer, targets)
+    found = head.chunked_logprobs(hidden, layer, targets, frozen=True)
     expected = targets.pick(layer.float()(hidden.float()))
     assert (found - expected).abs().max() < 0.03
     slopes = (torch.autograd.grad(each.sum(), hidden)[0].float() for each in (found, expected))

@@ -214,8 +214,10 @@ class Policy:
         self.tokens_computed += len(tree.trie)
         with nullcontext() if self._dtype == torch.float32 else torch.autocast(device.type, self._dtype):
             if self._plain_head:
-                hidden = network.base_model(**inputs)[0][0, nodes]
-                return chunked_logprobs(hidden, network.get_output_embeddings(), targets)
+                hidden, head = network.base_model(**inputs)[0][0, nodes], network.get_output_embeddings()
+                trained = self.network.get_output_embeddings().parameters()
+                frozen = not any(each.requires_grad for each in trained)
+                return chunked_logprobs(hidden, head, targets, frozen=frozen)
             if self._keeps_logits:
                 return targets.pick(network(**inputs, logits_to_keep=nodes).logits.squeeze(0))
             return targets.pick(network(**inputs).logits[0, nodes])

@@ -84,6 +84,7 @@ class Scheduler:
         failure = None
         with self._weights:  # requests may come and go during the wait for them
             if not (batch := self._queue.active()[: self._limit]):
+                self._limit, self._blamed = None, False
                 return 0
             for generation in batch:
                 if not generation.completion:
@@ -169,11 +170,17 @@ class _Queue:
 
     def _serve(self) -> None:
         while self._has_work() and (advance := self._advance()):
-            started = self._clock.now()
-            pause = advance()
+            with self._busy():
+                pause = advance()
             del advance
-            _let_agents_run(pause)
-            self.busy_seconds += self._clock.now() - started
+            with self._busy():
+                _let_agents_run(pause)
+
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        started = self._clock.now()
+        yield
+        self.busy_seconds += self._clock.now() - started
 
     def _has_work(self) -> bool:
         # Not a daemon, since torch aborts if Python exits during a pass; so it must not idle at exit.

@@ -90,7 +90,7 @@ class Pass:
                 logits, 4 * shape.vocabulary * chunk_rows(shape.vocabulary, on_cpu=self.device == "cpu")
             )
         if self.lora_rank and shape.plain_head:
-            return rows + 2 * logits + 8 * self.nodes * shape.hidden
+            return rows + logits * self.compute // 2 + 8 * self.nodes * shape.hidden
         return rows + 3 * logits + (0 if self.lora_rank else 4 * shape.vocabulary * shape.hidden)
 
     def _attention(self) -> int:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from tracegym.engine.constraints import tempered
 from tracegym.engine.linear import FastLinear, product
 
-#: Enough to pay for reading the weights. glibc maps a larger chunk anew each time, at a fault for each page.
+#: Just enough to pay for reading the weights. glibc maps a chunk over 32 MB anew, at a fault for each page.
 _CPU_ROWS = 128
 _GPU_BYTES = 512 << 20
 
@@ -46,12 +46,15 @@ def chunk_rows(vocabulary: int, *, on_cpu: bool) -> int:
     return _CPU_ROWS if on_cpu else max(1, _GPU_BYTES // (4 * vocabulary))
 
 
-def chunked_logprobs(hidden: Tensor, head: nn.Linear, targets: Targets) -> Tensor:
-    """`hidden` has one row for each of the targets' masks."""
+def chunked_logprobs(hidden: Tensor, head: nn.Linear, targets: Targets, *, frozen: bool) -> Tensor:
+    """`hidden` has one row for each of the targets' masks.
+
+    The two ways round differently, so a KL term's reference must take the way that its policy takes.
+    """
     size = chunk_rows(head.out_features, on_cpu=hidden.is_cpu)
-    if not any(each.requires_grad for each in head.parameters()):
+    if frozen:
         weight, bias = (head.frozen() if isinstance(head, FastLinear) else None) or (head.weight, head.bias)
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(hidden.device.type, enabled=False):
             found: Tensor = _FrozenHead.apply(hidden.to(weight.dtype), weight, bias, targets, size)  # type: ignore[no-untyped-call]
         return found
     found = hidden.new_zeros(len(targets.tokens), dtype=torch.float32)

@@ -2,13 +2,13 @@
 
 import json
 import random
-import tracemalloc
 from datetime import datetime
 from itertools import count
 
 import pytest
 from click.testing import CliRunner
 
+from tests.memory import peak_bytes
 from tests.recorders.samples import play
 from tracegym import Store
 from tracegym.app.cli import main
@@ -108,15 +108,11 @@ def test_latency_is_within_a_hundredth_and_memory_does_not_grow_with_the_calls()
     draw = random.Random(0)
     seconds = [draw.lognormvariate(0, 0.3) for _ in range(3000)]
 
-    def peak(some):
-        tracemalloc.start()
-        total = added_up((run(step("kept", seconds=each)) for each in some), price=PRICES).total
-        most = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return most, total
+    def total_of(some):
+        return added_up((run(step("kept", seconds=each)) for each in some), price=PRICES).total
 
-    (few, _), (many, total) = peak(seconds[:1000]), peak(seconds)
-    assert many < 1.5 * few
+    assert peak_bytes(lambda: total_of(seconds)) < 1.5 * peak_bytes(lambda: total_of(seconds[:1000]))
+    total = total_of(seconds)
     exact = sorted(seconds)[1499], sorted(seconds)[2849]
     assert (total.median_seconds, total.p95_seconds) == pytest.approx(exact, rel=0.01)
 

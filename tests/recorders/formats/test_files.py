@@ -6,7 +6,6 @@ import json
 import random
 import subprocess
 import sys
-import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -16,6 +15,7 @@ import pytest
 import zstandard
 
 import tracegym
+from tests.memory import peak_bytes
 from tests.recorders.formats.records import (
     TOOL,
     chat,
@@ -170,14 +170,12 @@ def test_a_file_that_lacks_its_end_is_never_taken_for_whole(form):
 @pytest.mark.parametrize("start, filling", [(b'{"messages": "', b"x"), (b"", b" ")])
 def test_a_huge_record_is_refused_without_being_read(pack, start, filling):
     saved(pack(start + filling * (48 << 20)))
-    imported(chat())  # so that imports of modules are not counted
-    tracemalloc.start()
-    try:
+
+    def refuse():
         with pytest.raises(InputError, match="limit of 1 MiB"):
             tracegym.import_traces("in.jsonl", max_record_mb=1)
-        assert tracemalloc.get_traced_memory()[1] < 24 << 20
-    finally:
-        tracemalloc.stop()
+
+    assert peak_bytes(refuse) < 24 << 20
 
 
 def test_the_limit_is_on_a_record_and_not_on_the_array_or_object_around_it():

@@ -23,7 +23,7 @@ def long_episodes(bench: Bench) -> Row:
 
 
 def overlap(bench: Bench) -> Row:
-    """The same GRPO steps with tools that take 2 s, without overlap and with it.
+    """The same GRPO steps with tools that take 2 s, without overlap and with it. Each repeat has a seed.
 
     `ceiling` is the ratio if the cores never waited, and had the same work as without overlap.
     """
@@ -33,14 +33,19 @@ def overlap(bench: Bench) -> Row:
         "rollouts": 2 * bench.scaled(3),
         "validation_tasks": 0,
     }
-    model, found = str(checkpoint_of(bench)), {}
-    for way in ("off", "on"):
-        settings = bench.settings(bench.recipe.grpo, **sizes, overlap=way)
-        job = GRPOJob(model, [], settings, bench.recipe.limits, bench.recipe.agent)
-        found[way] = bench.ours("perf.loops:learn", job, 2.0 * bench.scale, bench.scaled(70, 2), way == "off")
-    ratio = found["off"]["seconds"] / found["on"]["seconds"]
-    ceiling = found["off"]["seconds"] / found["off"]["busy_seconds"]
-    return {"ratio": ratio, "min": ratio, "max": ratio, "target": 1.5, "ceiling": ceiling, **found}
+    model, found = str(checkpoint_of(bench)), {"off": list[Row](), "on": list[Row]()}
+    for seed in range(bench.repeats):
+        for way in sorted(found, reverse=bool(seed % 2)):
+            settings = bench.settings(bench.recipe.grpo, **sizes, overlap=way, seed=seed)
+            job = GRPOJob(model, [], settings, bench.recipe.limits, bench.recipe.agent)
+            first = not any(found.values())
+            found[way].append(
+                bench.ours("perf.loops:learn", job, 2.0 * bench.scale, bench.scaled(70, 2), first)
+            )
+    off, on = ([run["seconds"] for run in runs] for runs in found.values())
+    ratios = [without / overlapping for without, overlapping in zip(off, on, strict=True)]
+    row = {"ratio": sum(off) / sum(on), "min": min(ratios), "max": max(ratios), "target": 1.5}
+    return row | {"ceiling": sum(off) / sum(run["busy_seconds"] for run in found["off"]), **found}
 
 
 def busy_core(bench: Bench) -> Row:

@@ -46,8 +46,8 @@ def test_every_row_runs_and_both_sides_compute_the_same_loss(bench):
 
     assert rows.keys() == names
     assert rows["grpo_step"]["tracegym"]["tokens"] > rows["rollout"]["tracegym"]["tokens"]
-    assert rows["overlap"]["off"]["history"]["too_old"] == [None, None]
-    assert rows["overlap"]["on"]["history"]["too_old"] == [0, 0]
+    assert rows["overlap"]["off"][0]["history"]["too_old"] == [None, None]
+    assert rows["overlap"]["on"][0]["history"]["too_old"] == [0, 0]
     assert rows["overlap"]["ceiling"] > 1
     for name, target in TARGETS.items():
         row = rows[name]

@@ -45,7 +45,13 @@ def overlap(bench: Bench) -> Row:
     off, on = ([run["seconds"] for run in runs] for runs in found.values())
     ratios = [without / overlapping for without, overlapping in zip(off, on, strict=True)]
     row = {"ratio": sum(off) / sum(on), "min": min(ratios), "max": max(ratios), "target": 1.5}
-    return row | {"ceiling": sum(off) / sum(run["busy_seconds"] for run in found["off"]), **found}
+    return row | {"ceiling": sum(off) / sum(map(_busy_seconds, found["off"])), **found}
+
+
+def _busy_seconds(run: Row) -> float:
+    """Of a run without overlap. The sampler's pause after its last reply can reach into the update."""
+    steps, rollouts = (sum(run["history"][key]) for key in ("seconds", "rollout_seconds"))
+    return steps - max(rollouts - run["sampling_seconds"], 0)
 
 
 def busy_core(bench: Bench) -> Row:

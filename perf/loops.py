@@ -55,15 +55,14 @@ def learn(job: GRPOJob, tool_seconds: float, validation_tasks: int, before_too: 
     found = {"tasks": len(tasks)} | ({"solved_before": solved()} if before_too else {})
     slow = open_benchmark("minictf:basic")
     slow.open = functools.partial(_slowed, slow.open, tool_seconds)
-    started, sampling = clock(), policy.model.busy_seconds
+    started, before = clock(), policy.model.busy_seconds
     stage = train.train(
         policy, replace(runner, benchmark=slow, rewards=rewards), {"binary": 1.0}, job.settings, [2, 3]
     )
     seconds, keys = clock() - started, ("solve_rate", "seconds", "rollout_seconds", "token_passes", "too_old")
     history = {key: [each.get(key) for each in stage.history] for key in keys}
-    updating = sum(each["seconds"] - each["rollout_seconds"] for each in stage.history)
-    busy = policy.model.busy_seconds - sampling + updating
-    return found | {"seconds": seconds, "busy_seconds": busy, "solved": solved(), "history": history}
+    sampling = policy.model.busy_seconds - before
+    return found | {"seconds": seconds, "sampling_seconds": sampling, "solved": solved(), "history": history}
 
 
 def _slowed(open_task: Any, seconds: float, task: Task) -> Environment:

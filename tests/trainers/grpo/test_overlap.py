@@ -90,7 +90,13 @@ def test_a_token_of_the_last_weights_is_weighed_by_its_importance_ratio():
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("options", "begins"), [({}, True), ({"deterministic": True}, False), ({"overlap": False}, False)]
+    ("options", "begins"),
+    [
+        ({}, True),
+        ({"deterministic": True}, False),
+        ({"overlap": False}, False),
+        ({"token_budget": 10**9}, False),
+    ],
 )
 def test_left_to_itself_it_begins_once_the_trainer_has_idled_twice(
     options, begins, base, tmp_path, monkeypatch

@@ -35,6 +35,7 @@ class Rollouts(ExitStack):
         unsuited = (
             own_loop
             or settings.deterministic
+            or settings.token_budget  # overlap saves time, but spends more tokens on each update
             or policy.server_sleeps
             or (runner.executor and not policy.publish)
         )
